@@ -1,0 +1,1 @@
+"""Layer caches, the prefix tree and saved caches."""

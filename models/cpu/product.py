@@ -1,0 +1,246 @@
+"""Matrix products on packed weights: plain, per-expert and per-head alike.
+
+A matrix is packed in panels of two vectors' worth of outputs. A panel is a sequence of 32-bit words per output, taken
+along the inputs, so that one load feeds a whole vector of outputs and no sum ever crosses lanes. A quantized panel
+has each group's scales and biases after the group's words. An output is summed in the same order whatever the number
+of rows, so a row's result does not depend on its batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mlxrunner.models.cpu import ir, simd
+from mlxrunner.models.cpu.abi import Operands, Step, claim
+from mlxrunner.models.cpu.ir import F32, I8, I16, I32, I64, PTR, Value, Var, vector
+from mlxrunner.models.cpu.rowwise import addresses, checked_index
+
+PANEL_VECTORS = 2
+UNIT_PANELS = 2  # a task is this many panels, which few rows read as parallel streams
+_TRAILER = 12  # after an activation group's codes: its scale, its sum, and the accumulator's start
+import os
+_AHEAD = int(os.environ.get("AH", 1024))
+_LEVEL = int(os.environ.get("LV", 1))
+
+
+class Format(NamedTuple):
+    dtype: str  # of the weights, or of the scales and biases when there are `bits`
+    bits: int = 0  # 4 or 8 for affine codes
+    group: int = 0  # at most 64
+
+    @property
+    def code_bytes(self) -> int:
+        """The size of an activation group's codes: 8 bits each beside 4-bit weights, 16 beside 8-bit ones."""
+        return self.group * self.bits // 4
+
+    @property
+    def step_inputs(self) -> int:
+        """Inputs per repetition of a panel's pattern."""
+        return self.group or (2 if self.dtype == "bfloat16" else 1)
+
+    @property
+    def step_bytes(self) -> int:
+        """Bytes per output in one repetition."""
+        size = simd.ELEMENT_BYTES[self.dtype]
+        return self.group * self.bits // 8 + 2 * size if self.bits else self.step_inputs * size
+
+    def activation_bytes(self, inputs: int) -> int:
+        return inputs // self.group * (self.code_bytes + _TRAILER) if self.bits else inputs * 4
+
+
+def quantize_activations(bits: int, group: int, count: int, *frame: Value) -> None:
+    """A row kernel. Operands: the codes, the floats. Codes are ordered as the weights come out of their words."""
+    arguments, _, row, thread = frame
+    out, source = addresses(arguments, row, thread, 2)
+    form = Format("float32", bits, group)
+    per_word, largest = 32 // bits, 127 if bits == 4 else 32767
+    order = [word + i for word in range(0, group, per_word) for odd in (0, 1) for i in range(odd, per_word, 2)]
+    for index in ir.loop(0, count // group):
+        values = simd.floats(source + index * (group * 4), group)
+        peak = simd.fold(simd.absolute(values).view(I32), ir.maximum).view(F32)  # as integers, NaN is the largest
+        codes = simd.nearest(values * (largest / ir.maximum(1e-30, peak))).to(I32)
+        record = out + index * (form.code_bytes + _TRAILER)
+        record.store(codes.to(I8 if bits == 4 else I16).pick(order))
+        sums = simd.fold(codes, keep=8)
+        halves = [simd.fold(sums.pick(range(first, first + 4))) for first in (0, 4)]
+        scale, trailer = peak / largest, record + form.code_bytes
+        trailer.store(scale)
+        (trailer + 4).store((halves[0] + halves[1]).to(F32) * scale)
+        # Centring the weights on 8 keeps a group's sums within 16 bits.
+        (trailer + 8).store(simd.byte_start_word(halves[0] * -8, halves[1] * -8))
+
+
+def _dense_words(form: Format, weights: Value) -> list[Value]:
+    """The weights of one step for a vector of outputs, one vector per input."""
+    if form.dtype != "bfloat16":
+        return [simd.floats(weights, dtype=form.dtype)]
+    word = weights.load(vector(I32))
+    return [(word << 16).view(F32), (word & -65536).view(F32)]
+
+
+def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], panels: Sequence[Value], ahead: Value) -> list[list[Var]]:
+    size = form.step_bytes * ir.target().lanes
+    totals = [[Var(simd.zeros()) for _ in range(len(panels) * PANEL_VECTORS)] for _ in rows]
+    for step in ir.loop(0, steps):
+        starts = [panel + step * (size * PANEL_VECTORS) for panel in panels]
+        for start in starts:
+            _prefetch(start + ahead, size * PANEL_VECTORS)
+        for part in range(form.step_inputs):
+            columns = [_dense_words(form, start + v * size)[part] for start in starts for v in range(PANEL_VECTORS)]
+            for row, own in zip(rows, totals):
+                x = (row + step * (form.step_inputs * 4) + part * 4).load(F32).splat()
+                for total, column in zip(own, columns):
+                    total.value = simd.fma(x, column, total.value)
+    return totals
+
+
+def _prefetch(address: Value, nbytes: int) -> None:
+    for line in range(0, nbytes, 64):
+        ir.prefetch(address + line, level=_LEVEL)
+
+
+def _quantized_tile(
+    form: Format, steps: Value, rows: Sequence[Value], panels: Sequence[Value], ahead: Value
+) -> list[list[Var]]:
+    lanes = ir.target().lanes
+    word_bytes, words, size = 4 * lanes, form.group * form.bits // 32, simd.ELEMENT_BYTES[form.dtype] * lanes
+    mask, dot = (0x0F0F, simd.dot_bytes) if form.bits == 4 else (0x00FF, simd.dot_shorts)
+    totals = [[Var(simd.zeros()) for _ in range(len(panels) * PANEL_VECTORS)] for _ in rows]
+    for step in ir.loop(0, steps):
+        starts = [panel + step * (form.step_bytes * lanes * PANEL_VECTORS) for panel in panels]
+        records = [row + step * (form.code_bytes + _TRAILER) for row in rows]
+        trailers = [record + form.code_bytes for record in records]
+        firsts = [simd.byte_start((t + 8).load(I32)) if form.bits == 4 else simd.zeros(I32) for t in trailers]
+        sums = [[Var(first) for _ in own] for first, own in zip(firsts, totals)]
+        for word in ir.loop(0, words):
+            at = [start + word * (word_bytes * PANEL_VECTORS) for start in starts]
+            for start in at:
+                _prefetch(start + ahead, word_bytes * PANEL_VECTORS)
+            packed = [(a + v * word_bytes).load(vector(I16, 2 * lanes)) for a in at for v in range(PANEL_VECTORS)]
+            for half in (0, 1):
+                columns = [(codes >> (half * form.bits)) & mask for codes in packed]
+                for record, own in zip(records, sums):
+                    x = (record + word * 8 + half * 4).load(I32).splat()
+                    for total, column in zip(own, columns):
+                        total.value = dot(total.value, column, x)
+        for p, start in enumerate(starts):
+            factors = start + words * word_bytes * PANEL_VECTORS
+            _prefetch(factors + ahead, 2 * size * PANEL_VECTORS)
+            for v in range(PANEL_VECTORS):
+                scale = simd.floats(factors + v * size, dtype=form.dtype)
+                bias = simd.floats(factors + (PANEL_VECTORS + v) * size, dtype=form.dtype)
+                bias = simd.fma(scale, 8.0, bias) if form.bits == 4 else bias
+                for trailer, own, integers in zip(trailers, totals, sums):
+                    total, exact = own[p * PANEL_VECTORS + v], integers[p * PANEL_VECTORS + v].value
+                    exact = simd.byte_total(exact) if form.bits == 4 else exact
+                    shifted = simd.fma(bias, (trailer + 4).load(F32), total.value)
+                    total.value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
+    return totals
+
+
+def _tile_rows(form: Format) -> int:
+    return 8 if ir.target().registers == 32 else int(os.environ.get("TR", 4)) if form.bits else int(os.environ.get("TD", 6))
+
+
+def _unit(form: Format, steps: Value, unit: Value, column: Value, items: Value, count: Value) -> None:
+    """One unit of panels against `count` items, each a pair of pointers: activations and results."""
+    lanes, most = ir.target().lanes, _tile_rows(form)
+    panel_bytes = steps * (form.step_bytes * lanes * PANEL_VECTORS)
+    tile = _quantized_tile if form.bits else _dense_tile
+
+    def run(first: Any, rows: int, panel: Any, width: int, ahead: Any) -> None:
+        own = [items + (first + r) * 16 for r in range(rows)]
+        panels = [unit + panel_bytes * (panel + p) for p in range(width)]
+        totals = tile(form, steps, [item.word(0, PTR) for item in own], panels, ahead)
+        for item, results in zip(own, totals):
+            for v, total in enumerate(results):
+                (item.word(1, PTR) + column + (panel * PANEL_VECTORS + v) * (lanes * 4)).store(total.value)
+
+    streamed = most // 2
+    for rows in range(1, streamed + 1):
+        with ir.when(count.equals(rows)):
+            run(0, rows, 0, UNIT_PANELS, _AHEAD)
+    with ir.when(count > streamed):
+        tiles = (count + (most - 1)) // most
+        for panel in ir.loop(0, UNIT_PANELS):
+            for index in ir.loop(0, tiles):
+                # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.
+                first, stop = count * index // tiles, count * (index + 1) // tiles
+                ahead = ir.select(index.equals(0), _AHEAD, panel_bytes)
+                for rows in range((most + 1) // 2, most + 1):
+                    with ir.when((stop - first).equals(rows)):
+                        run(first, rows, panel, 1, ahead)
+
+
+def scratch_bytes(items: int, matrices: int) -> int:
+    return items * 16 + (2 * matrices + 2) * 8
+
+
+def product(form: Format, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
+    """Each row has `slots` results; result s is matrix `choices[s]` times the row's input number s // sharing.
+
+    Operands: results, inputs, choices, weights, scratch; then the numbers below.
+    """
+    operands = Operands(arguments, thread)
+    inputs, units, matrices, slots, sharing, input_bytes, tail = (operands.number(5 + i) for i in range(7))
+    rows = ir.select(tail > 0, step.word(Step.WANTED), step.word(Step.ROWS))
+    columns = ir.target().lanes * PANEL_VECTORS * UNIT_PANELS
+    steps = inputs // form.step_inputs
+    unit_bytes = steps * (form.step_bytes * columns)
+    # Scratch: where each matrix's items end, the matrices in use, and the items sorted by matrix.
+    ends = operands.at(4)
+    used = ends + (matrices + 1) * 8
+    items = used + (matrices + 1) * 8
+    used_count = Var(-1)
+
+    def sort_items() -> None:
+        for matrix in ir.loop(0, matrices + 1):
+            (ends + matrix * 8).store(ir.constant(0, I64))
+        for placing in (False, True):
+            for row in ir.loop(0, rows):
+                for slot in ir.loop(0, slots):
+                    entry = ends + checked_index(operands.at(2, row) + slot * 4, matrices, step) * 8 + 8
+                    if placing:
+                        item = items + entry.load(I64) * 16
+                        item.store(operands.at(1, row) + slot // sharing * input_bytes)
+                        (item + 8).store(operands.at(0, row) + slot * units * (columns * 4))
+                    entry.store(entry.load(I64) + 1)
+            if not placing:  # counts become starts; placing then turns starts into ends
+                used_count.value, start = 0, Var(0)
+                for matrix in ir.loop(0, matrices):
+                    count = ends.word(matrix + 1)
+                    (ends + matrix * 8 + 8).store(start.value)
+                    (used + used_count.value * 8).store(matrix)
+                    start.value += count
+                    used_count.value += (count > 0).to(I64, signed=False)
+
+    total = ir.minimum(matrices, rows * slots) * units
+    for first, stop in claim(step, counters, total):
+        with ir.when(used_count.value < 0):
+            sort_items()
+        for task in ir.loop(first, ir.minimum(stop, used_count.value * units)):
+            matrix, unit = used.word(task // units), task % units
+            start = ends.word(matrix)
+            weights = operands.at(3) + (matrix * units + unit) * unit_bytes
+            _unit(form, steps, weights, unit * (columns * 4), items + start * 16, ends.word(matrix + 1) - start)
+    return total
+
+
+def lookup(form: Format, outputs: int, inputs: int, *frame: Value) -> None:
+    """A row kernel: one row of a packed matrix, as an embedding. Operands: the result, the index, the weights."""
+    arguments, step, row, thread = frame
+    out, where, weights = addresses(arguments, row, thread, 3)
+    columns, size = ir.target().lanes * PANEL_VECTORS, simd.ELEMENT_BYTES[form.dtype]
+    index, steps = checked_index(where, outputs, step), inputs // form.step_inputs
+    for each in ir.loop(0, steps):
+        start, column = weights + (index // columns * steps + each) * (form.step_bytes * columns), index % columns
+        result = out + each * (form.step_inputs * 4)
+        if not form.bits:
+            result.store(simd.floats(start + column * form.step_bytes, form.step_inputs, form.dtype))
+            continue
+        per_word, words = 32 // form.bits, form.group * form.bits // 32
+        factors = start + words * 4 * columns + column * size
+        scale, bias = (simd.floats(factors + i * columns * size, 1, form.dtype).lane(0) for i in (0, 1))
+        for word in ir.loop(0, words):
+            packed = (start + (word * columns + column) * 4).load(I32).splat(per_word)
+            codes = (packed >> simd.lane_numbers(per_word) * form.bits) & (2**form.bits - 1)
+            (result + word * (per_word * 4)).store(simd.fma(codes.to(F32), scale, bias))

@@ -1,0 +1,117 @@
+"""Compiles functions of one token, and runs them over many tokens of many sequences."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrunner.cache.layout import Layer
+from mlxrunner.cache.sequence import SequenceCache
+from mlxrunner.models.architectures import Module
+from mlxrunner.models.cpu.abi import Step
+from mlxrunner.models.cpu.jit import compiler
+from mlxrunner.models.cpu.lower import Lowering
+from mlxrunner.models.cpu.plan import Program
+from mlxrunner.models.cpu.runtime import Pool, address, allocate
+from mlxrunner.models.cpu.tables import Tables
+from mlxrunner.models.cpu.target import chosen_target
+from mlxrunner.models.cpu.trace import trace_token
+from mlxrunner.models.cpu.weights import Matrix
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, capped by a container's quota."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, int(quota) // int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class Tokens(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    cache: SequenceCache
+    position: int
+    inputs: Sequence[Any]  # for each of the function's inputs, [tokens] or [tokens, elements]
+    wanted: int  # results are returned for this many tokens at the end
+
+
+class Machine:
+    """One model's threads and packed weights. Lower every function first: packing empties the modules."""
+
+    def __init__(self, threads: int | None) -> None:
+        self.compiler = compiler(chosen_target())
+        self.pool = Pool(self.compiler, threads or usable_cores())
+        self.tables = Tables()
+        self._matrices: dict[int, Matrix] = {}
+        self._packed: dict[Matrix, Any] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self._packed)
+
+    def lower(
+        self, model: Module, layers: tuple[Layer, ...], forward: Callable[..., list[mx.array]], inputs: list[mx.array], rows: int
+    ) -> Lowering:
+        """`forward(caches, position, *inputs)` on one token. Raises Unsupported, leaving the model as it was."""
+        trace = trace_token(model, layers, forward, [mx.array([0]), *inputs])
+        return Lowering(trace, layers, self.compiler.target.lanes, rows, self._matrices)
+
+    def pack(self) -> None:
+        waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
+        sizes = [-(-matrix.nbytes // 64) * 64 for matrix in waiting]
+        memory = allocate(sum(sizes))
+        with ThreadPoolExecutor(self.pool.threads) as workers:
+            running: list[Any] = []
+            for matrix, size in zip(waiting, sizes):  # the next matrix is read while this one is packed
+                self._packed[matrix], memory = memory[: matrix.nbytes], memory[size:]
+                earlier, running = running, matrix.pack(self._packed[matrix], workers)
+                for future in earlier:
+                    future.result()
+            for future in running:
+                future.result()
+        mx.clear_cache()
+
+    def address_of(self, matrix: Matrix) -> int:
+        return address(self._packed[matrix])
+
+
+class Replay:
+    def __init__(self, machine: Machine, lowered: Lowering) -> None:
+        self._machine, self.rows = machine, lowered.rows
+        self._program = program = Program(
+            lowered.graph.ops, lowered.inputs, lowered.results, machine.compiler, machine.address_of, self.rows, machine.pool.threads
+        )
+        self.nbytes = program.nbytes
+        self._positions, *self._inputs = map(program.rows_of, lowered.inputs)
+        self._results = list(map(program.rows_of, lowered.results))
+        self._step = np.zeros(len(Step), np.int64)
+        self._order = np.zeros(self.rows, np.int64)
+        self._step[[Step.ROWS, Step.WANTED]] = 1
+        machine.pool.run(program.setup, self._step)
+
+    def __call__(self, runs: Sequence[Tokens]) -> list[Any]:
+        """At most `rows` tokens in all. Returns each result as [wanted tokens, elements], valid until the next call."""
+        wanted = sum(run.wanted for run in runs)
+        records, taken, early, late = [], 0, 0, wanted
+        for run in runs:
+            count = len(run.inputs[0])
+            rows = self._order[taken : taken + count]
+            rows[:] = [*range(late, late + count - run.wanted), *range(early, early + run.wanted)]
+            self._positions[rows, 0] = range(run.position, run.position + count)
+            for memory, values in zip(self._inputs, run.inputs):
+                memory[rows] = np.reshape(values, (count, -1))
+            records.append((count, run.position, address(rows), self._machine.tables.layers(run.cache)))
+            taken, early, late = taken + count, early + run.wanted, late + count - run.wanted
+        table = np.array(records, np.int64)
+        self._step[:] = taken, wanted, len(runs), address(table), 0, 0
+        self._machine.pool.run(self._program.calls, self._step)
+        if self._step[Step.FAULT]:
+            raise IndexError("a token id or position is outside the model's tables")
+        return [result[:wanted] for result in self._results]

@@ -1,0 +1,63 @@
+"""Turns a checkpoint into a model that steps, on the fastest path that the device has."""
+
+import logging
+import os
+import resource
+import sys
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxrunner.models.architectures import build_model
+from mlxrunner.models.checkpoint import Checkpoint
+from mlxrunner.models.layers import Network
+from mlxrunner.models.plain import PlainModel
+from mlxrunner.models.step import Model
+
+log = logging.getLogger(__name__)
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length", "n_ctx")
+_CONTEXT_WHEN_UNSTATED = 32768
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    quantize: int | None = None
+    kv_bits: int | None = None
+    step_tokens: int = 2048
+    threads: int | None = None
+
+
+def context_length(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.setting(*_CONTEXT_KEYS) or _CONTEXT_WHEN_UNSTATED)
+
+
+def uses_kernels() -> bool:
+    wanted = os.environ.get("MLXRUNNER_KERNELS", "").lower() != "off"
+    return wanted and sys.platform == "linux" and mx.default_device() == mx.cpu
+
+
+def prepare_process() -> None:
+    # Lazy weights keep their files open, and Ollama's store has a file per tensor.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240 if hard < 0 else min(hard, 65536)), hard))
+    if mx.default_device() == mx.cpu:
+        mx.disable_compile()  # on a CPU it needs a C++ compiler at run time
+
+
+def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    prepare_process()
+    checkpoint.check_unchanged()
+    return stepper(Network(build_model(checkpoint, options.quantize), options.kv_bits), options)
+
+
+def stepper(network: Network, options: LoadOptions) -> Model:
+    if uses_kernels():
+        from mlxrunner.models.cpu.graph import Unsupported
+        from mlxrunner.models.cpu.model import KernelModel
+
+        try:
+            return KernelModel(network, options.step_tokens, options.threads)
+        except Unsupported as reason:
+            log.warning("running on plain MLX, which is slow on a CPU; the kernels do not cover this model: %s", reason)
+    return PlainModel(network, options.step_tokens)

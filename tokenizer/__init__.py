@@ -1,0 +1,1 @@
+"""Encoding, streaming decode and chat templates."""
