@@ -37,6 +37,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps dflash==0.1.0  # a test reference whose MLX half needs none of its pins
 	touch $@ .venv/installed
 
 # The real Ollama, as a parent and to write a store. Without micromamba the tests use the one on PATH, or skip.

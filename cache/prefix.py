@@ -1,5 +1,6 @@
 """The prefix cache: hands out sequence caches that start from stored prefixes, within one memory budget."""
 
+import bisect
 import weakref
 
 from mlxrunner.cache.layout import Layout
@@ -16,17 +17,14 @@ class PrefixCache:
         self.needs_snapshots = layout.needs_snapshots
         self._step_tokens = step_tokens
         self._keepable: weakref.WeakSet[SequenceCache] = weakref.WeakSet()
+        self.longest_sequence = self._longest_sequence()  # in tokens, with the budget to itself
 
     def _empty(self) -> SequenceCache:
         return SequenceCache(self.layout, self.ledger, self._step_tokens)
 
-    def longest_sequence(self, context: int) -> int:
-        """The most tokens, up to `context`, that one sequence can hold when it has the budget to itself."""
-        cache, low, high = self._empty(), 0, context
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if cache.cost(middle) <= self.ledger.limit else (low, middle - 1)
-        return low
+    def _longest_sequence(self) -> int:
+        cache = self._empty()
+        return bisect.bisect(range(1 << 32), self.ledger.limit, key=cache.cost) - 1
 
     def match(self, tokens: list[int]) -> Match:
         return self.tree.match(tokens)

@@ -22,6 +22,7 @@ class SequenceCache:
         self.layout = layout
         self.length = 0
         self.capacity = 0
+        self._attended = 0  # after a rewind to a checkpoint, attention layers are still right up to here
         self.spans: list[Span] = []  # the history layers, from position 0 to `capacity`
         self.windows: dict[int, Buffer] = {}
         self.recurrent: dict[int, list[mx.array | None]] = {
@@ -43,6 +44,11 @@ class SequenceCache:
             self.windows = {i: Buffer(b.start, b.read(b.start, length)) for i, b in snapshot.windows.items()}
             self.recurrent, self.foreign = _copied(snapshot.recurrent, snapshot.foreign)
             self.recurrent_shared = True
+
+    @property
+    def attended(self) -> int:
+        """How many positions the attention layers hold."""
+        return max(self.length, self._attended)
 
     def _capacity_for(self, length: int) -> int:
         unit = _PAGE if self.layout.paged else _GROWTH
@@ -67,7 +73,7 @@ class SequenceCache:
             for start in range(self.capacity, capacity, _LARGEST_SHARED):
                 self.spans.append(self._block(start, min(start + _LARGEST_SHARED, capacity), start))
         else:
-            self.spans = [self._block(0, capacity, self.length)]
+            self.spans = [self._block(0, capacity, self.attended)]
         self.capacity = capacity
         self._state_lease.resize(self.layout.state_bytes(capacity, self._window_spare))
         self.version += 1
@@ -88,8 +94,8 @@ class SequenceCache:
             old = self.windows.get(i)
             if old is None or old.stop < self.length + count:
                 start = self._window_start(i) if old else 0
-                kept = [old.read(start, self.length)] if old else []
-                spare = min(count + _GROWTH, self.capacity - self.length)
+                kept = [old.read(start, self.attended)] if old else []
+                spare = min(self.length + count + _GROWTH, self.capacity) - self.attended
                 self.windows[i] = Buffer.join(layer, start, kept, spare)
                 self.version += 1
 
@@ -110,6 +116,7 @@ class SequenceCache:
         """Takes back at most REWIND tokens. Layers that cannot do so take the sequence back to its checkpoint."""
         if length < self.length and not self.layout.rewinds:
             assert self._checkpoint and self._checkpoint[0] <= length
+            self._attended = length
             length, self.recurrent, self.foreign = self._checkpoint
             self.recurrent_shared = True
         self._checkpoint = None
@@ -136,7 +143,9 @@ class SequenceCache:
         windows = {i: buffer.cut(self._window_start(i), self.length) for i, buffer in self.windows.items()}
         lease = Lease(self._ledger, self.layout.state_bytes(self.length, REWIND))
         recurrent, foreign = _copied(self.recurrent, self.foreign)
-        snapshot = Snapshot(self.length, earliest_resume(self.layout, self.length, windows), windows, recurrent, foreign, lease)
+        snapshot = Snapshot(
+            self.length, earliest_resume(self.layout, self.length, windows), windows, recurrent, foreign, lease
+        )
         self.recurrent_shared = True
         mx.async_eval(snapshot.arrays())
         return snapshot

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxrunner.cache.layout import AttentionLayer
 from mlxrunner.cache.ledger import Lease, Ledger
+
+
+def raw(array: mx.array) -> Any:
+    """The array's memory, seen by NumPy, which has no bfloat16."""
+    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
 @dataclass
@@ -63,7 +69,9 @@ class Span(NamedTuple):
 
 
 def clip(spans: Sequence[Span], start: int, stop: int) -> list[Span]:
-    return [Span(s.block, max(s.start, start), min(s.stop, stop)) for s in spans if max(s.start, start) < min(s.stop, stop)]
+    return [
+        Span(s.block, max(s.start, start), min(s.stop, stop)) for s in spans if max(s.start, start) < min(s.stop, stop)
+    ]
 
 
 @dataclass

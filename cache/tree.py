@@ -73,6 +73,11 @@ class PrefixTree:
         self._touch(path)
         return Match(known, length, clip([span for node in path for span in node.spans], 0, length), snapshot)
 
+    def snapshots(self, tokens: list[int]) -> list[Snapshot]:
+        """All that were taken along `tokens`, in order."""
+        path, known = self._walk(tokens)
+        return [node.snapshot for node in path if node.snapshot and node.stop <= known]
+
     def insert(
         self, tokens: list[int], spans: Callable[[int, int], list[Span]], snapshot: Callable[[], Snapshot | None]
     ) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,16 @@ def mlx_lm(name: str) -> ModuleType:
         package.__dict__["__getattr__"] = initialise_on_demand
         sys.modules["mlx_lm"] = package
     return importlib.import_module(f"mlx_lm.{name}")
+
+
+def tap(module: Module, after: Callable[[Any], Any]) -> None:
+    """Passes what this one module returns through `after`. Its parameters and attributes stay where they are."""
+    original = type(module)
+
+    def call(self: Module, *args: Any, **options: Any) -> Any:
+        return after(original.__call__(self, *args, **options))
+
+    module.__class__ = type(original.__name__, (original,), {"__call__": call})
 
 
 def _classes(checkpoint: Checkpoint) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ class LoadError(Exception):
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    files: Mapping[str, Path]  # configuration and tokenizer files, by their name in a model folder
+    files: Mapping[str, Path | bytes]  # configuration and tokenizer files, by their name in a model folder
     tensor_files: Sequence[Path]
     read_weights: Callable[[], Weights]  # lazy arrays under the names that mlx-lm expects
     remedy: str  # what to do about a damaged file
@@ -33,7 +33,8 @@ class Checkpoint:
         _ = self._stamps
 
     def text(self, name: str) -> str | None:
-        return read_text(self.files[name]) if name in self.files else None
+        source = self.files.get(name)
+        return source.decode() if isinstance(source, bytes) else source and read_text(source)
 
     def json(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty when the model has no such file."""
@@ -53,6 +54,10 @@ class Checkpoint:
     @cached_property
     def _stamps(self) -> list[tuple[int, int]]:
         return _stamps(self.tensor_files)
+
+    @property
+    def modified(self) -> float:
+        return max(time for _, time in self._stamps) / 1e9
 
     def check_unchanged(self) -> None:
         if self._stamps != _stamps(self.tensor_files):
@@ -90,9 +95,9 @@ def _untag_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def read_json(path: Path, label: str, remedy: str) -> dict[str, Any]:
+def read_json(source: Path | bytes, label: str, remedy: str) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes(), object_hook=_untag_float)
+        value = json.loads(source if isinstance(source, bytes) else source.read_bytes(), object_hook=_untag_float)
     except (ValueError, TypeError, RecursionError) as error:
         raise LoadError(f"{label} is not valid JSON ({error}); {remedy}") from error
     if not isinstance(value, dict):

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxrunner.cache.layout import AttentionLayer, ForeignLayer, Layer, Layout, Part, RecurrentLayer, Slot
 from mlxrunner.models.architectures import Module, mlx_lm
+from mlxrunner.models.step import TokenFunction
 
 _caches = mlx_lm("models.cache")
 
@@ -24,6 +25,7 @@ class Network:
 
     def __init__(self, module: Module, kv_bits: int | None = None) -> None:
         self.module = module
+        self.side: TokenFunction | None = getattr(module, "side_function", None)  # runs on the same caches
         self._template = _caches.make_prompt_cache(module)
         used = copy.deepcopy(self._template)
         logits = module(mx.array([[0, 0]]), cache=used)  # never evaluated: only the shapes are read
@@ -42,7 +44,9 @@ class Network:
 
     def _nest(self, template: Iterable[Any], layers: Iterator[Any]) -> list[Any]:
         return [
-            _caches.CacheList(*self._nest(cache.caches, layers)) if isinstance(cache, _caches.CacheList) else next(layers)
+            _caches.CacheList(*self._nest(cache.caches, layers))
+            if isinstance(cache, _caches.CacheList)
+            else next(layers)
             for cache in template
         ]
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxrunner.models.architectures import build_model
-from mlxrunner.models.checkpoint import Checkpoint
+from mlxrunner.models.checkpoint import Checkpoint, LoadError
+from mlxrunner.models.dflash import with_dflash
 from mlxrunner.models.layers import Network
 from mlxrunner.models.plain import PlainModel
 from mlxrunner.models.step import Model
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length", "n_ctx")
 _CONTEXT_WHEN_UNSTATED = 32768
+_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,14 @@ class LoadOptions:
     threads: int | None = None
 
 
-def context_length(checkpoint: Checkpoint) -> int:
-    return int(checkpoint.setting(*_CONTEXT_KEYS) or _CONTEXT_WHEN_UNSTATED)
+def context_length(checkpoint: Checkpoint, asked: int | None = None) -> int:
+    own = int(checkpoint.setting(*_CONTEXT_KEYS) or _CONTEXT_WHEN_UNSTATED)
+    learned = checkpoint.config.get("model_type") in _LEARNED_POSITIONS
+    if asked and asked > own and learned:
+        raise LoadError(
+            f"--context {asked} is past the {own} positions that {checkpoint.name} has a table for; lower it"
+        )
+    return asked or own
 
 
 def uses_kernels() -> bool:
@@ -45,10 +53,17 @@ def prepare_process() -> None:
         mx.disable_compile()  # on a CPU it needs a C++ compiler at run time
 
 
-def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+def load_network(checkpoint: Checkpoint, options: LoadOptions, dflash: Checkpoint | None = None) -> Network:
     prepare_process()
     checkpoint.check_unchanged()
-    return stepper(Network(build_model(checkpoint, options.quantize), options.kv_bits), options)
+    module = build_model(checkpoint, options.quantize)
+    if dflash:
+        module = with_dflash(module, checkpoint, dflash, options.quantize)
+    return Network(module, options.kv_bits)
+
+
+def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    return stepper(load_network(checkpoint, options), options)
 
 
 def stepper(network: Network, options: LoadOptions) -> Model:

@@ -11,15 +11,15 @@ from mlx.utils import tree_flatten
 from mlxrunner.cache.layout import AttentionLayer, RecurrentLayer
 from mlxrunner.cache.ledger import Ledger
 from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.architectures import Module
+from mlxrunner.models.architectures import Module, tap
 from mlxrunner.models.layers import Network, recurrent_view
-from mlxrunner.models.step import Array, Row
-from mlxrunner.models.tokenwise import Attention, Reach, TokenwiseLayer, attention_sent_to
+from mlxrunner.models.ragged import RaggedAttention, attention_mask, first_visible, plain_function
+from mlxrunner.models.step import Array, Row, Tokens
+from mlxrunner.models.tokenwise import Reach, TokenwiseLayer, attention_sent_to
 
 log = logging.getLogger(__name__)
 
 _LONGEST_SHARED_ROW = 64  # longer rows fill the device alone, and some models have a faster form for them
-_attention = mx.fast.scaled_dot_product_attention
 
 
 class PlainModel:
@@ -30,6 +30,7 @@ class PlainModel:
         self._gather = _HeadGather(network.module)
         self.vocab_size = network.vocab_size
         self.step_tokens = step_tokens
+        self.side = plain_function(network.side) if network.side else None
         if self._fails(lambda: self._alone(self._trial_row())):
             self._gather.enabled = False
             if self._fails(lambda: self._alone(self._trial_row())):
@@ -103,19 +104,19 @@ class PlainModel:
     def _together(self, rows: list[Row]) -> mx.array:
         """Several sequences as [tokens, 1]."""
         layout = rows[0].cache.layout
-        backend = _RaggedAttention(rows)
-        positions = mx.array([row.cache.length + i for row in rows for i in range(len(row))])
+        runs = [
+            Tokens(row.cache, row.cache.length, [row.tokens], range(len(row) - row.wanted, len(row))) for row in rows
+        ]
+        backend = RaggedAttention(runs)
         views = [
             recurrent_view([_stacked([row.cache.recurrent[i][s] for row in rows]) for s in range(len(layer.slots))])
             if isinstance(layer, RecurrentLayer)
-            else TokenwiseLayer(i, backend, positions)
+            else TokenwiseLayer(i, backend, backend.positions)
             for i, layer in enumerate(layout.layers)
         ]
-        stops = itertools.accumulate(map(len, rows))
-        wanted = [i for row, stop in zip(rows, stops) for i in range(stop - row.wanted, stop)]
         with attention_sent_to(backend, layout.layers):
             tokens = mx.concatenate([_ids(row) for row in rows])[:, None]
-            logits = self._gather.run(self._network, tokens, views, wanted or [0])
+            logits = self._gather.run(self._network, tokens, views, backend.wanted or [0])
         for i in layout.recurrent:
             for slot, state in enumerate(views[i].cache):
                 for r, row in enumerate(rows):
@@ -141,12 +142,7 @@ class _HeadGather:
             module = module.language_model
         trunk = next((module[name] for name in ("model", "transformer", "backbone") if name in module), None)
         if isinstance(trunk, nn.Module):
-            original, gather = type(trunk), self._pick
-
-            def call(trunk: Module, *args: Any, **options: Any) -> Any:
-                return gather(original.__call__(trunk, *args, **options))
-
-            trunk.__class__ = type(original.__name__, (original,), {"__call__": call})
+            tap(trunk, self._pick)
 
     def _pick(self, hidden: Any) -> Any:
         if self._wanted is None or not isinstance(hidden, mx.array) or hidden.ndim != 3:
@@ -163,35 +159,17 @@ class _HeadGather:
         return logits if logits.shape[0] == len(wanted) else logits[mx.array(wanted)]
 
 
-def _first_visible(position: int, window: int | None) -> int:
-    return max(0, position - window + 1) if window else 0
-
-
-def _mask(count: int, before: int, reach: Reach, as_array: bool) -> mx.array | str | None:
-    """For `count` new tokens that follow `before` fetched ones."""
-    windowed = reach.window is not None and before + count > reach.window
-    if not windowed and (count == 1 or not reach.causal):
-        return None
-    if not windowed and not as_array:
-        return "causal"
-    distance = mx.arange(before, before + count)[:, None] - mx.arange(before + count)
-    if not windowed:
-        return distance >= 0
-    assert reach.window
-    return (distance < reach.window) & (distance >= (0 if reach.causal else 1 - reach.window))
-
-
 class _SoloLayer:
     """One sequence's attention layer, with the interface of mlx-lm's KVCache."""
 
     def __init__(self, cache: SequenceCache, index: int, layer: AttentionLayer) -> None:
         self._cache, self._index, self._layer = cache, index, layer
         self.offset = cache.length
-        self._first = _first_visible(cache.length, layer.window)
+        self._first = first_visible(cache.length, layer.window)
 
     def make_mask(self, count: int, window_size: int | None = None, return_array: bool = False) -> Any:
         reach = Reach(window_size or self._layer.window)
-        return _mask(count, self.offset - self._first, reach, return_array)
+        return attention_mask(count, self.offset - self._first, reach, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self._cache.buffer(self._index).write(self.offset, self._layer.encode(keys, values))
@@ -200,36 +178,3 @@ class _SoloLayer:
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         return self._layer.decode(self._cache.buffer(self._index).read(self._first, self.offset))
-
-
-class _RaggedAttention:
-    """Attention one sequence at a time: no padding, and no cache is copied into a batch."""
-
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
-        self._layers: tuple[Any, ...] = rows[0].cache.layout.layers
-        self._cuts = list(itertools.accumulate(map(len, rows)))[:-1]
-
-    def _by_row(self, array: mx.array) -> list[mx.array]:
-        """[tokens, heads, 1, width] to one [1, heads, row's tokens, width] per row."""
-        return list(mx.split(array.swapaxes(0, 2), self._cuts, axis=2)) if self._cuts else [array.swapaxes(0, 2)]
-
-    def store(self, layer: int, keys: mx.array, values: mx.array) -> None:
-        parts = map(self._by_row, self._layers[layer].encode(keys, values))
-        for row, own in zip(self._rows, zip(*parts)):
-            row.cache.buffer(layer).write(row.cache.length, own)
-
-    def attend(self, call: Attention) -> mx.array:
-        layer, outputs = call.keys.layer, []
-        extra_queries = self._by_row(call.extra.queries) if call.extra else []
-        for i, (row, queries) in enumerate(zip(self._rows, self._by_row(call.queries))):
-            length = row.cache.length
-            first = _first_visible(length, call.reach.window)
-            sides = self._layers[layer].decode(row.cache.buffer(layer).read(first, length + len(row)))
-            mask = _mask(len(row), length - first, call.reach, as_array=call.extra is not None)
-            if call.extra:
-                scores = extra_queries[i] @ sides[call.extra.keys.side].swapaxes(-1, -2)
-                mask = mx.where(mask, scores, mx.finfo(scores.dtype).min) if isinstance(mask, mx.array) else scores
-            keys, values = sides[call.keys.side], sides[call.values.side]
-            outputs.append(_attention(queries, keys, values, scale=call.scale, mask=mask, sinks=call.sinks))
-        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)

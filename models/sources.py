@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mlxrunner.models import store
 from mlxrunner.models.checkpoint import Checkpoint, LoadError, Weights, read_json, read_tensors, tensor_metadata
+from mlxrunner.models.gguf import decision_checkpoint
 
 _TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _SUBFOLDERS = ("encoder", "tokenizer")  # where decision models keep their files
@@ -16,7 +17,7 @@ def find_checkpoint(name: str, *, download: bool) -> Checkpoint:
         return _from_folder(path, name)
     if path.is_file():
         if path.suffix.lower() == ".gguf":
-            raise LoadError(f"{name} is a GGUF file; {store.GGUF_REMEDY}")
+            return decision_checkpoint(path, name)
         raise LoadError(f"{name} is a file; give the folder that holds config.json and the weights")
     if checkpoint := store.find(name):
         return checkpoint

@@ -1,7 +1,8 @@
 """The one step: run these tokens on these sequences and give the logits at these positions."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
@@ -21,6 +22,31 @@ class Row:
         return len(self.tokens)
 
 
+class Tokens(NamedTuple):
+    """Consecutive tokens of one sequence, for a TokenFunction."""
+
+    cache: SequenceCache
+    position: int  # of the first
+    inputs: Sequence[Any]  # for each of the function's inputs, a value per token
+    wanted: Sequence[int]  # the tokens whose results are returned, counted from the first
+
+    @property
+    def size(self) -> int:
+        return len(self.inputs[0])
+
+
+class TokenFunction(NamedTuple):
+    """A network of our own, written for tokens that each form a row: see tokenwise.py."""
+
+    forward: Callable[..., list[mx.array]]  # (layer caches, positions [tokens], *integer inputs [tokens, 1])
+    input_count: int
+    most_tokens: int
+
+
+# A TokenFunction ready to run. Gives each result as [wanted tokens, elements], valid until the next call.
+Compiled = Callable[[Sequence[Tokens]], list[Array]]
+
+
 class Model(Protocol):
     layout: Layout
     vocab_size: int
@@ -28,6 +54,7 @@ class Model(Protocol):
     step_tokens: int  # more tokens than this in a step gain nothing
     pipelines: bool  # whether a step can be queued before the tokens that it takes are known
     description: str
+    side: Compiled | None  # the network's side function, if it has one
 
     def step(self, rows: list[Row]) -> list[Array | None]:
         """Appends each row's tokens to its cache. Returns [wanted, vocabulary] logits per row, None if none."""

@@ -95,8 +95,12 @@ class _Manifest:
     def _read(self) -> Checkpoint:
         manifest = self._json(self._path)
         if "manifests" in manifest:
-            children = [m for m in manifest["manifests"] if m.get("runner") == "mlx" or m.get("format") == "safetensors"]
-            manifest = self._json(self._blob(children[0])) if children else {"layers": [{"mediaType": _MEDIA + "model"}]}
+            children = [
+                m for m in manifest["manifests"] if m.get("runner") == "mlx" or m.get("format") == "safetensors"
+            ]
+            manifest = (
+                self._json(self._blob(children[0])) if children else {"layers": [{"mediaType": _MEDIA + "model"}]}
+            )
         layers = manifest["layers"]
         kinds = [layer["mediaType"].removeprefix(_MEDIA) for layer in layers]
         if "tensor" not in kinds:

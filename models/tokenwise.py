@@ -68,20 +68,33 @@ class Backend(Protocol):
 
     def attend(self, call: Attention) -> mx.array: ...
 
+    def earlier(self, x: mx.array, distance: int) -> mx.array:
+        """For each token, `x` of the token that far before it in this pass; zero where there is none."""
+
 
 class TokenwiseLayer:
     """What the model sees in place of an attention layer's cache."""
 
     def __init__(self, index: int, backend: Backend, positions: mx.array) -> None:
-        self._index, self._backend = index, backend
-        self.offset = positions
+        self._index, self.backend = index, backend
+        self.offset = self._positions = positions
 
     def make_mask(self, length: int, window_size: int | None = None, return_array: bool = False) -> Reach | None:
         return Reach(window_size) if window_size else None
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Cached, Cached]:
-        self._backend.store(self._index, keys, values)
+        if self.offset is not self._positions or keys.shape[2] != 1:
+            raise TypeError("the model caches a token more than once in a layer")
         self.offset = self.offset + 1
+        return self._store(keys, values)
+
+    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, reach: Reach) -> mx.array:
+        """For networks of our own. The keys and values replace any that an earlier call left at these positions."""
+        cached = self._store(keys, values)
+        return self.backend.attend(Attention(queries, *cached, queries.shape[-1] ** -0.5, reach, None, None))
+
+    def _store(self, keys: mx.array, values: mx.array) -> tuple[Cached, Cached]:
+        self.backend.store(self._index, keys, values)
         return Cached(self._index, 0, keys.shape[-1]), Cached(self._index, 1, values.shape[-1])
 
 

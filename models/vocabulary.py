@@ -51,7 +51,7 @@ def _converted(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
         raise ValueError("nor a vocabulary to make one from")
     with tempfile.TemporaryDirectory() as folder:
         for name, path in checkpoint.files.items():
-            if name == Path(name).name:
+            if name == Path(name).name and isinstance(path, Path):
                 (Path(folder) / name).symlink_to(path.resolve())
         backend: tokenizers.Tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
         return backend
@@ -65,7 +65,9 @@ def _template(checkpoint: Checkpoint, tokenizer: Tokenizer, chosen: Path | None)
         or checkpoint.json("tokenizer_config.json").get("chat_template")
         or checkpoint.json("chat_template.json").get("chat_template")
     )
-    sources = {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {"default": source}
+    sources = (
+        {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {"default": source}
+    )
     if not sources.get("default"):
         return None
     try:

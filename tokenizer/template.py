@@ -62,10 +62,6 @@ class ChatTemplate:
         except Exception as error:  # a template is a program: it can raise anything
             raise TemplateError(f"the chat template refused the messages: {error}") from error
 
-    def render_shielded(self, messages: Sequence[Message], **variables: Any) -> str:
-        """For `Tokenizer.encode_shielded`: only the template's own control tokens will be live."""
-        return self.render(self._tokenizer.shield(list(messages)), **self._tokenizer.shield(variables))
-
     def end_of_turn(self) -> int | None:
         """The control token with which the template closes an assistant's turn, if it has one."""
         reply = "The reply."

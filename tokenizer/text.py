@@ -90,9 +90,16 @@ class Tokenizer:
         spec["normalizer"] = {"type": "Sequence", "normalizers": [remove, *filter(None, [spec["normalizer"]])]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same in both. One may have a few more added tokens than the other."""
+        smaller, larger = sorted((self.backend.get_vocab(), other.backend.get_vocab()), key=len)
+        return bool(
+            smaller.items() <= larger.items() and len(larger) - len(smaller) <= len(self._added) + len(other._added)
+        )
+
     def fewest_tokens(self, text: str) -> int:
         """A lower bound on the token count that needs no tokenizing."""
-        return len(text) // self._longest_token
+        return (len(text) - text.count(_SHIELD) * len(_SHIELD)) // self._longest_token
 
     @cached_property
     def _longest_token(self) -> int:

@@ -153,7 +153,14 @@ class _Task:
     """Some queries of one sequence against one stored head."""
 
     def __init__(self, heads: Heads, operands: Operands, run: Value, head: Value, first: Value, count: Value) -> None:
-        self.heads, self.operands, self.run, self.head, self.first, self.count = heads, operands, run, head, first, count
+        self.heads, self.operands, self.run, self.head, self.first, self.count = (
+            heads,
+            operands,
+            run,
+            head,
+            first,
+            count,
+        )
         self.lanes, self.repeats = ir.target().lanes, heads.queries // heads.stored
         self.shape = _Scratch(heads, self.lanes)
         self.at = self.shape.carve(operands.at(4))
@@ -215,7 +222,9 @@ class _Task:
                 for k in range(lanes):
                     _prefetch_next_block(side, self._entries(side), first + k)
                 for index, width in ir.chunks(side.width):
-                    rows = [simd.widen(_read(side, self._entries(side), first + k, index, width), 0) for k in range(lanes)]
+                    rows = [
+                        simd.widen(_read(side, self._entries(side), first + k, index, width), 0) for k in range(lanes)
+                    ]
                     for d, column in enumerate(simd.transpose(rows)[:width]):
                         (self.at["keys"] + ((index + above + d) * _KEYS + first) * 4).store(column)
             above += side.width
@@ -231,7 +240,9 @@ class _Task:
             totals = [[Var(simd.zeros()) for _ in range(size // lanes)] for _ in range(queries)]
             keys = self.at["keys"] + key * 4
             left = self.at["queries"] + first * (width * 4)
-            _accumulate(totals, left, width, width, lambda d, v, keys=keys: simd.floats(keys + (d * _KEYS + v * lanes) * 4))
+            _accumulate(
+                totals, left, width, width, lambda d, v, keys=keys: simd.floats(keys + (d * _KEYS + v * lanes) * 4)
+            )
             for r, own in enumerate(totals):
                 for v, total in enumerate(own):
                     (self.at["scores"] + (key + r * _KEYS + v * lanes) * 4).store(total.value)
@@ -273,7 +284,13 @@ class _Task:
             places = [[self._result(first + r, index + v) for v in range(0, size, lanes)] for r in range(queries)]
             totals = [[Var(simd.floats(place)) for place in own] for own in places]
             values = self.at["values"] + index * 4
-            _accumulate(totals, self.at["scores"], _KEYS, _KEYS, lambda k, v, at=values: simd.floats(at + (k * width + v * lanes) * 4))
+            _accumulate(
+                totals,
+                self.at["scores"],
+                _KEYS,
+                _KEYS,
+                lambda k, v, at=values: simd.floats(at + (k * width + v * lanes) * 4),
+            )
             for own, results in zip(places, totals):
                 for place, total in zip(own, results):
                     place.store(total.value)

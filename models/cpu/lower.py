@@ -30,7 +30,9 @@ class _State(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, trace: Trace, layers: tuple[Layer, ...], lanes: int, rows: int, matrices: dict[int, Matrix]) -> None:
+    def __init__(
+        self, trace: Trace, layers: tuple[Layer, ...], lanes: int, rows: int, matrices: dict[int, Matrix]
+    ) -> None:
         """`matrices` is by the id of the module, and is shared between the programs of one model."""
         self.graph, self._trace, self._layers = Graph(), trace, layers
         self._lanes, self.rows, self._matrices = lanes, rows, matrices
@@ -43,7 +45,9 @@ class Lowering:
         for node in trace.records:
             if node["type"] == "primitive":
                 results = self._node(node, [values[name] for name, *_ in node["inputs"]])
-                values.update(zip((name for name, *_ in node["outputs"]), results if isinstance(results, list) else [results]))
+                values.update(
+                    zip((name for name, *_ in node["outputs"]), results if isinstance(results, list) else [results])
+                )
         outputs = [values[name] for name, *_ in trace.listed("outputs")]
         self.results = [self.graph.dense(tensor) for tensor in outputs[: trace.result_count]]
         for place, new in zip(trace.states, outputs[trace.result_count :]):
@@ -222,7 +226,10 @@ class Lowering:
         if layer.sides[0].heads != layer.sides[1].heads:
             raise Unsupported("keys and values with different numbers of heads")
         parts = (0, len(layer.side_parts(0)))
-        sides = [attention.Side(s.width, dtype_name(s.dtype), layer.group(i) or 0, parts[i]) for i, s in enumerate(layer.sides)]
+        sides = [
+            attention.Side(s.width, dtype_name(s.dtype), layer.group(i) or 0, parts[i])
+            for i, s in enumerate(layer.sides)
+        ]
         return layer.sides[0].heads, tuple(sides)
 
     def _stateful(self, kernel: Any, shape: Shape, *operands: Any) -> Tensor:
@@ -234,14 +241,27 @@ class Lowering:
     def _for_store(self, shape: Shape, layer: int, keys: Tensor, values: Tensor) -> Tensor:
         return self._stateful((attention.store, *self._sides(layer)), shape, keys, values, layer)
 
-    def _for_attend(self, shape: Shape, layer: int, keys: list[int], values: int, reach: Reach, *inputs: Tensor) -> Tensor:
+    def _for_attend(
+        self, shape: Shape, layer: int, keys: list[int], values: int, reach: Reach, *inputs: Tensor
+    ) -> Tensor:
         stored, sides = self._sides(layer)
-        heads = attention.Heads(shape[1], stored, tuple(sides[i] for i in keys), sides[values], reach.window or 0, reach.causal)
+        heads = attention.Heads(
+            shape[1], stored, tuple(sides[i] for i in keys), sides[values], reach.window or 0, reach.causal
+        )
         scratch = Scratch(attention.scratch_bytes(heads, self._lanes))
         return self._stateful((attention.attend, heads), shape, *inputs, scratch, layer)
 
+    def _for_earlier(self, shape: Shape, distance: int, x: Tensor) -> Tensor:
+        return self._stateful((recurrent.earlier, distance, x.size), shape, x)
+
     def _slide(self, shape: Shape, axis: int, state: _State, x: Tensor) -> Tensor:
-        if state in self._slides or state.updated or x.shape[axis] != 1 or math.prod(shape[:axis]) != 1 or not x.is_float:
+        if (
+            state in self._slides
+            or state.updated
+            or x.shape[axis] != 1
+            or math.prod(shape[:axis]) != 1
+            or not x.is_float
+        ):
             raise Unsupported("a recurrence that has no kernel")
         depth = shape[axis] - 1
         result = self._stateful((recurrent.slide, depth, x.size), shape, x, state.layer, state.slot)

@@ -8,9 +8,9 @@ import numpy as np
 
 from mlxrunner.cache.layout import AttentionLayer, ForeignLayer, Layer, Layout, RecurrentLayer
 from mlxrunner.models.cpu.graph import Unsupported
-from mlxrunner.models.cpu.replay import Machine, Replay, Tokens
+from mlxrunner.models.cpu.replay import Machine
 from mlxrunner.models.layers import Network
-from mlxrunner.models.step import Array, Row
+from mlxrunner.models.step import Array, Compiled, Row, TokenFunction, Tokens
 
 _PASS_TOKENS = 512  # the kernels are at full speed well below this, and the activations still fit in cache
 
@@ -41,11 +41,10 @@ class KernelModel:
         self.vocab_size = network.vocab_size
         self.step_tokens = min(step_tokens, _PASS_TOKENS)
         machine = Machine(threads)
-        lowered = machine.lower(network.module, self.layout.layers, forward, [mx.array([[0]])], _PASS_TOKENS)
-        machine.pack()
-        self._replay = Replay(machine, lowered)
-        self.nbytes = machine.nbytes + self._replay.nbytes
-        self.description = f"CPU kernels, {machine.pool.threads} threads of {machine.compiler.target.lanes * 32}-bit vectors"
+        functions = [TokenFunction(forward, 1, _PASS_TOKENS), *filter(None, [network.side])]
+        self._replay, *others = machine.compile(network.module, self.layout.layers, functions)
+        self.side: Compiled | None = others[0] if others else None
+        self.nbytes, self.description = machine.nbytes, machine.description
 
     def step(self, rows: list[Row]) -> list[Array | None]:
         for row in rows:
@@ -54,10 +53,12 @@ class KernelModel:
         for batch in _passes(rows):
             (logits,) = self._replay([tokens for _, tokens in batch])
             for index, tokens in batch:
-                tokens.cache.length += len(tokens.inputs[0])
-                pieces[index].append(logits[: tokens.wanted].copy())
-                logits = logits[tokens.wanted :]
-        return [(own[0] if len(own) == 1 else np.concatenate(own)) if row.wanted else None for row, own in zip(rows, pieces)]
+                tokens.cache.length += tokens.size
+                pieces[index].append(logits[: len(tokens.wanted)].copy())
+                logits = logits[len(tokens.wanted) :]
+        return [
+            (own[0] if len(own) == 1 else np.concatenate(own)) if row.wanted else None for row, own in zip(rows, pieces)
+        ]
 
 
 def _passes(rows: list[Row]) -> list[list[tuple[int, Tokens]]]:
@@ -71,7 +72,9 @@ def _passes(rows: list[Row]) -> list[list[tuple[int, Tokens]]]:
                 passes.append([])
                 room = _PASS_TOKENS
             count = min(room, len(row) - done)
-            wanted = max(0, min(count, done + count - (len(row) - row.wanted)))
-            passes[-1].append((index, Tokens(row.cache, row.cache.length + done, [row.tokens[done : done + count]], wanted)))
+            wanted = range(max(0, len(row) - row.wanted - done), count)
+            passes[-1].append(
+                (index, Tokens(row.cache, row.cache.length + done, [row.tokens[done : done + count]], wanted))
+            )
             done, room = done + count, room - count
     return passes

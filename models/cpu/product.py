@@ -17,9 +17,7 @@ from mlxrunner.models.cpu.rowwise import addresses, checked_index
 PANEL_VECTORS = 2
 UNIT_PANELS = 2  # a task is this many panels, which few rows read as parallel streams
 _TRAILER = 12  # after an activation group's codes: its scale, its sum, and the accumulator's start
-import os
-_AHEAD = int(os.environ.get("AH", 1024))
-_LEVEL = int(os.environ.get("LV", 1))
+_AHEAD = 2048  # bytes by which weights are prefetched
 
 
 class Format(NamedTuple):
@@ -77,98 +75,91 @@ def _dense_words(form: Format, weights: Value) -> list[Value]:
     return [(word << 16).view(F32), (word & -65536).view(F32)]
 
 
-def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], panels: Sequence[Value], ahead: Value) -> list[list[Var]]:
+Columns = Sequence[tuple[Value, int]]  # vectors of outputs, each a panel and an index within it
+
+
+def _prefetch(columns: Columns, offset: Any, nbytes: int) -> None:
+    for panel, _ in columns[::PANEL_VECTORS]:
+        for line in range(0, nbytes, 64):
+            ir.prefetch(panel + offset + line)
+
+
+def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], columns: Columns, ahead: Any) -> list[list[Var]]:
     size = form.step_bytes * ir.target().lanes
-    totals = [[Var(simd.zeros()) for _ in range(len(panels) * PANEL_VECTORS)] for _ in rows]
+    totals = [[Var(simd.zeros()) for _ in columns] for _ in rows]
     for step in ir.loop(0, steps):
-        starts = [panel + step * (size * PANEL_VECTORS) for panel in panels]
-        for start in starts:
-            _prefetch(start + ahead, size * PANEL_VECTORS)
+        at = step * (size * PANEL_VECTORS)
+        _prefetch(columns, at + ahead, size * PANEL_VECTORS)
         for part in range(form.step_inputs):
-            columns = [_dense_words(form, start + v * size)[part] for start in starts for v in range(PANEL_VECTORS)]
+            weights = [_dense_words(form, panel + v * size + at)[part] for panel, v in columns]
             for row, own in zip(rows, totals):
                 x = (row + step * (form.step_inputs * 4) + part * 4).load(F32).splat()
-                for total, column in zip(own, columns):
-                    total.value = simd.fma(x, column, total.value)
+                for total, weight in zip(own, weights):
+                    total.value = simd.fma(x, weight, total.value)
     return totals
 
 
-def _prefetch(address: Value, nbytes: int) -> None:
-    for line in range(0, nbytes, 64):
-        ir.prefetch(address + line, level=_LEVEL)
-
-
-def _quantized_tile(
-    form: Format, steps: Value, rows: Sequence[Value], panels: Sequence[Value], ahead: Value
-) -> list[list[Var]]:
+def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], columns: Columns, ahead: Any) -> list[list[Var]]:
     lanes = ir.target().lanes
     word_bytes, words, size = 4 * lanes, form.group * form.bits // 32, simd.ELEMENT_BYTES[form.dtype] * lanes
     mask, dot = (0x0F0F, simd.dot_bytes) if form.bits == 4 else (0x00FF, simd.dot_shorts)
-    totals = [[Var(simd.zeros()) for _ in range(len(panels) * PANEL_VECTORS)] for _ in rows]
+    totals = [[Var(simd.zeros()) for _ in columns] for _ in rows]
     for step in ir.loop(0, steps):
-        starts = [panel + step * (form.step_bytes * lanes * PANEL_VECTORS) for panel in panels]
-        records = [row + step * (form.code_bytes + _TRAILER) for row in rows]
-        trailers = [record + form.code_bytes for record in records]
+        start, record = step * (form.step_bytes * lanes * PANEL_VECTORS), step * (form.code_bytes + _TRAILER)
+        trailers = [row + record + form.code_bytes for row in rows]
         firsts = [simd.byte_start((t + 8).load(I32)) if form.bits == 4 else simd.zeros(I32) for t in trailers]
-        sums = [[Var(first) for _ in own] for first, own in zip(firsts, totals)]
+        sums = [[Var(first) for _ in columns] for first in firsts]
         for word in ir.loop(0, words):
-            at = [start + word * (word_bytes * PANEL_VECTORS) for start in starts]
-            for start in at:
-                _prefetch(start + ahead, word_bytes * PANEL_VECTORS)
-            packed = [(a + v * word_bytes).load(vector(I16, 2 * lanes)) for a in at for v in range(PANEL_VECTORS)]
+            at = start + word * (word_bytes * PANEL_VECTORS)
+            _prefetch(columns, at + ahead, word_bytes * PANEL_VECTORS)
+            packed = [(panel + v * word_bytes + at).load(vector(I16, 2 * lanes)) for panel, v in columns]
             for half in (0, 1):
-                columns = [(codes >> (half * form.bits)) & mask for codes in packed]
-                for record, own in zip(records, sums):
-                    x = (record + word * 8 + half * 4).load(I32).splat()
-                    for total, column in zip(own, columns):
-                        total.value = dot(total.value, column, x)
-        for p, start in enumerate(starts):
-            factors = start + words * word_bytes * PANEL_VECTORS
-            _prefetch(factors + ahead, 2 * size * PANEL_VECTORS)
-            for v in range(PANEL_VECTORS):
-                scale = simd.floats(factors + v * size, dtype=form.dtype)
-                bias = simd.floats(factors + (PANEL_VECTORS + v) * size, dtype=form.dtype)
-                bias = simd.fma(scale, 8.0, bias) if form.bits == 4 else bias
-                for trailer, own, integers in zip(trailers, totals, sums):
-                    total, exact = own[p * PANEL_VECTORS + v], integers[p * PANEL_VECTORS + v].value
-                    exact = simd.byte_total(exact) if form.bits == 4 else exact
-                    shifted = simd.fma(bias, (trailer + 4).load(F32), total.value)
-                    total.value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
+                weights = [(codes >> (half * form.bits)) & mask for codes in packed]
+                for row, own in zip(rows, sums):
+                    x = (row + (record + word * 8) + half * 4).load(I32).splat()
+                    for total, weight in zip(own, weights):
+                        total.value = dot(total.value, weight, x)
+        factors = start + words * word_bytes * PANEL_VECTORS
+        _prefetch(columns, factors + ahead, 2 * size * PANEL_VECTORS)
+        for c, (panel, v) in enumerate(columns):
+            scale = simd.floats(panel + v * size + factors, dtype=form.dtype)
+            bias = simd.floats(panel + v * size + factors + PANEL_VECTORS * size, dtype=form.dtype)
+            bias = simd.fma(scale, 8.0, bias) if form.bits == 4 else bias
+            for trailer, own, integers in zip(trailers, totals, sums):
+                exact = simd.byte_total(integers[c].value) if form.bits == 4 else integers[c].value
+                shifted = simd.fma(bias, (trailer + 4).load(F32), own[c].value)
+                own[c].value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
     return totals
 
 
-def _tile_rows(form: Format) -> int:
-    return 8 if ir.target().registers == 32 else int(os.environ.get("TR", 4)) if form.bits else int(os.environ.get("TD", 6))
+def _tile_vectors() -> list[int]:
+    """How many vectors of outputs a register tile has, for 1, 2, ... rows."""
+    if ir.target().registers == 32:
+        return [4, 4, 4, 4, 2, 2, 2, 2]
+    return [4, 4, 2, 2, 2]
 
 
 def _unit(form: Format, steps: Value, unit: Value, column: Value, items: Value, count: Value) -> None:
     """One unit of panels against `count` items, each a pair of pointers: activations and results."""
-    lanes, most = ir.target().lanes, _tile_rows(form)
+    lanes, shapes = ir.target().lanes, _tile_vectors()
     panel_bytes = steps * (form.step_bytes * lanes * PANEL_VECTORS)
     tile = _quantized_tile if form.bits else _dense_tile
-
-    def run(first: Any, rows: int, panel: Any, width: int, ahead: Any) -> None:
-        own = [items + (first + r) * 16 for r in range(rows)]
-        panels = [unit + panel_bytes * (panel + p) for p in range(width)]
-        totals = tile(form, steps, [item.word(0, PTR) for item in own], panels, ahead)
-        for item, results in zip(own, totals):
-            for v, total in enumerate(results):
-                (item.word(1, PTR) + column + (panel * PANEL_VECTORS + v) * (lanes * 4)).store(total.value)
-
-    streamed = most // 2
-    for rows in range(1, streamed + 1):
-        with ir.when(count.equals(rows)):
-            run(0, rows, 0, UNIT_PANELS, _AHEAD)
-    with ir.when(count > streamed):
-        tiles = (count + (most - 1)) // most
-        for panel in ir.loop(0, UNIT_PANELS):
-            for index in ir.loop(0, tiles):
-                # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.
-                first, stop = count * index // tiles, count * (index + 1) // tiles
-                ahead = ir.select(index.equals(0), _AHEAD, panel_bytes)
-                for rows in range((most + 1) // 2, most + 1):
-                    with ir.when((stop - first).equals(rows)):
-                        run(first, rows, panel, 1, ahead)
+    tiles = (count + (len(shapes) - 1)) // len(shapes)
+    for index in ir.loop(0, tiles):
+        # Tiles differ by one row at most. The first waits for memory; the others fetch the next unit.
+        first, stop = count * index // tiles, count * (index + 1) // tiles
+        ahead = ir.select(index.equals(0), _AHEAD, panel_bytes * UNIT_PANELS)
+        for rows, vectors in enumerate(shapes, 1):
+            with ir.when((stop - first).equals(rows)):
+                own = [items + (first + r) * 16 for r in range(rows)]
+                for v in ir.loop(0, UNIT_PANELS * PANEL_VECTORS, vectors):
+                    panel = unit + v // PANEL_VECTORS * panel_bytes
+                    columns = [(panel + panel_bytes * (i // PANEL_VECTORS), i % PANEL_VECTORS) for i in range(vectors)]
+                    for item, results in zip(
+                        own, tile(form, steps, [item.word(0, PTR) for item in own], columns, ahead)
+                    ):
+                        for i, total in enumerate(results):
+                            (item.word(1, PTR) + column + (v + i) * (lanes * 4)).store(total.value)
 
 
 def scratch_bytes(items: int, matrices: int) -> int:

@@ -42,6 +42,18 @@ def slide(depth: int, channels: int, arguments: Value, step: Value, counters: Va
     return step.word(Step.RUN_COUNT) * (channels // size)
 
 
+def earlier(distance: int, count: int, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
+    """Gives each row the input of the token `distance` before it in its run, or zeros. Operands: results, inputs."""
+    operands = Operands(arguments, thread)
+    for run, _ in _tasks(step, counters, 1):
+        rows = run.word(Run.ROWS, PTR)
+        for token in ir.loop(0, run.word(Run.COUNT)):
+            out, source = operands.at(0, rows.word(token)), operands.at(1, rows.word(ir.maximum(token - distance, 0)))
+            for index, width in ir.chunks(count):
+                (out + index * 4).store(ir.select(token >= distance, simd.floats(source + index * 4, width), 0.0))
+    return step.word(Step.RUN_COUNT)
+
+
 def linear_attention(
     key_heads: int, heads: int, key_width: int, value_width: int, wide_decay: bool, delta: bool, *frame: Value
 ) -> Value:
@@ -70,7 +82,9 @@ def linear_attention(
                 value = (operands.at(3, row) + line * 4).load(F32)
                 change = (value - simd.fold(recalled.value) if delta else value) * strength
                 for index, width in ir.chunks(key_width):
-                    updated = simd.fma(simd.floats(key + index * 4, width), change, simd.floats(state + index * 4, width))
+                    updated = simd.fma(
+                        simd.floats(key + index * 4, width), change, simd.floats(state + index * 4, width)
+                    )
                     (state + index * 4).store(updated)
                     result.value += simd.widen(updated * simd.floats(query + index * 4, width), 0)
                 (operands.at(0, row) + line * 4).store(simd.fold(result.value))

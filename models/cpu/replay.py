@@ -1,16 +1,15 @@
 """Compiles functions of one token, and runs them over many tokens of many sequences."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxrunner.cache.layout import Layer
-from mlxrunner.cache.sequence import SequenceCache
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu.abi import Step
 from mlxrunner.models.cpu.jit import compiler
@@ -21,6 +20,7 @@ from mlxrunner.models.cpu.tables import Tables
 from mlxrunner.models.cpu.target import chosen_target
 from mlxrunner.models.cpu.trace import trace_token
 from mlxrunner.models.cpu.weights import Matrix
+from mlxrunner.models.step import TokenFunction, Tokens
 
 
 def usable_cores() -> int:
@@ -33,37 +33,31 @@ def usable_cores() -> int:
         return cores
 
 
-class Tokens(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    cache: SequenceCache
-    position: int
-    inputs: Sequence[Any]  # for each of the function's inputs, [tokens] or [tokens, elements]
-    wanted: int  # results are returned for this many tokens at the end
-
-
 class Machine:
-    """One model's threads and packed weights. Lower every function first: packing empties the modules."""
+    """One model's threads and packed weights."""
 
     def __init__(self, threads: int | None) -> None:
         self.compiler = compiler(chosen_target())
         self.pool = Pool(self.compiler, threads or usable_cores())
         self.tables = Tables()
+        self.nbytes = 0
+        self.description = f"CPU kernels, {self.pool.threads} threads of {self.compiler.target.lanes * 32}-bit vectors"
         self._matrices: dict[int, Matrix] = {}
         self._packed: dict[Matrix, Any] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrix in self._packed)
+    def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
+        """Packs the weights that the functions use, which empties their modules. Unsupported leaves them as they were."""
+        lowered = []
+        for forward, input_count, most_tokens in functions:
+            inputs = [mx.array([0]), *(mx.array([[0]]) for _ in range(input_count))]
+            trace = trace_token(model, layers, forward, inputs)
+            lowered.append(Lowering(trace, layers, self.compiler.target.lanes, most_tokens, self._matrices))
+        self._pack()
+        replays = [Replay(self, each) for each in lowered]
+        self.nbytes = sum(matrix.nbytes for matrix in self._packed) + sum(replay.nbytes for replay in replays)
+        return replays
 
-    def lower(
-        self, model: Module, layers: tuple[Layer, ...], forward: Callable[..., list[mx.array]], inputs: list[mx.array], rows: int
-    ) -> Lowering:
-        """`forward(caches, position, *inputs)` on one token. Raises Unsupported, leaving the model as it was."""
-        trace = trace_token(model, layers, forward, [mx.array([0]), *inputs])
-        return Lowering(trace, layers, self.compiler.target.lanes, rows, self._matrices)
-
-    def pack(self) -> None:
+    def _pack(self) -> None:
         waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
         sizes = [-(-matrix.nbytes // 64) * 64 for matrix in waiting]
         memory = allocate(sum(sizes))
@@ -86,7 +80,13 @@ class Replay:
     def __init__(self, machine: Machine, lowered: Lowering) -> None:
         self._machine, self.rows = machine, lowered.rows
         self._program = program = Program(
-            lowered.graph.ops, lowered.inputs, lowered.results, machine.compiler, machine.address_of, self.rows, machine.pool.threads
+            lowered.graph.ops,
+            lowered.inputs,
+            lowered.results,
+            machine.compiler,
+            machine.address_of,
+            self.rows,
+            machine.pool.threads,
         )
         self.nbytes = program.nbytes
         self._positions, *self._inputs = map(program.rows_of, lowered.inputs)
@@ -98,17 +98,20 @@ class Replay:
 
     def __call__(self, runs: Sequence[Tokens]) -> list[Any]:
         """At most `rows` tokens in all. Returns each result as [wanted tokens, elements], valid until the next call."""
-        wanted = sum(run.wanted for run in runs)
+        assert sum(run.size for run in runs) <= self.rows
+        assert all(run.position + run.size <= run.cache.capacity for run in runs)
+        wanted = sum(len(run.wanted) for run in runs)
         records, taken, early, late = [], 0, 0, wanted
-        for run in runs:
-            count = len(run.inputs[0])
-            rows = self._order[taken : taken + count]
-            rows[:] = [*range(late, late + count - run.wanted), *range(early, early + run.wanted)]
-            self._positions[rows, 0] = range(run.position, run.position + count)
+        for run in runs:  # the wanted tokens of all runs take the first rows
+            rows, count = self._order[taken : taken + run.size], len(run.wanted)
+            rows[:] = -1
+            rows[list(run.wanted)] = range(early, early + count)
+            rows[rows < 0] = range(late, late + run.size - count)
+            self._positions[rows, 0] = range(run.position, run.position + run.size)
             for memory, values in zip(self._inputs, run.inputs):
-                memory[rows] = np.reshape(values, (count, -1))
-            records.append((count, run.position, address(rows), self._machine.tables.layers(run.cache)))
-            taken, early, late = taken + count, early + run.wanted, late + count - run.wanted
+                memory[rows, 0] = values
+            records.append((run.size, run.position, address(rows), self._machine.tables.layers(run.cache)))
+            taken, early, late = taken + run.size, early + count, late + run.size - count
         table = np.array(records, np.int64)
         self._step[:] = taken, wanted, len(runs), address(table), 0, 0
         self._machine.pool.run(self._program.calls, self._step)

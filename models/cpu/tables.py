@@ -22,7 +22,13 @@ def _addresses(arrays: list[mx.array]) -> list[int]:
 
 def _record(buffer: Buffer) -> list[int]:
     parts = _addresses(buffer.parts)
-    return [buffer.stop, buffer.start, buffer.stop - buffer.start, *parts, *[0] * (SPAN_WORDS - Span.PARTS - len(parts))]
+    return [
+        buffer.stop,
+        buffer.start,
+        buffer.stop - buffer.start,
+        *parts,
+        *[0] * (SPAN_WORDS - Span.PARTS - len(parts)),
+    ]
 
 
 class Tables:

@@ -56,8 +56,6 @@ class _Recorder:
         return result
 
     def store(self, layer: int, keys: mx.array, values: mx.array) -> None:
-        if layer in self.stores or keys.shape[2] != 1:
-            raise Unsupported("a token is cached more than once in a layer")
         self.stores[layer] = self._placeholder("store", (layer,), (1,), keys, values)
 
     def attend(self, call: Attention) -> mx.array:
@@ -69,6 +67,9 @@ class _Recorder:
         details = (layer, sides, call.values.side, call.reach)
         shape = (1, heads, 1, call.values.width)
         return self._placeholder("attend", details, shape, queries, self.stores[layer], sinks)
+
+    def earlier(self, x: mx.array, distance: int) -> mx.array:
+        return self._placeholder("earlier", (distance,), x.shape, x)
 
     def _product(self, module: Module, x: mx.array, choices: mx.array) -> mx.array:
         """x is [..., 1 or choices, inputs]"""
@@ -133,7 +134,9 @@ def _evaluate_small_arrays(model: Module) -> None:
     """Export needs its constants evaluated. The weights that the kernels will pack stay lazy."""
     small = []
     for module in model.modules():
-        packed = ("weight", "scales", "biases") if isinstance(module, _LINEAR + _EMBEDDING + _EXPERTS + _PER_HEAD) else ()
+        packed = (
+            ("weight", "scales", "biases") if isinstance(module, _LINEAR + _EMBEDDING + _EXPERTS + _PER_HEAD) else ()
+        )
         small += [value for name, value in module.items() if isinstance(value, mx.array) and name not in packed]
         small += [value for _, value in tree_flatten(vars(module)) if isinstance(value, mx.array)]
     mx.eval(small)
@@ -163,7 +166,9 @@ def trace_token(
     _evaluate_small_arrays(model)
     try:
         with recorder.installed(layers):
-            mx.export_function(trace.records.append, function, *inputs, *(mx.zeros(slot.shape) for slot in slots.values()))
+            mx.export_function(
+                trace.records.append, function, *inputs, *(mx.zeros(slot.shape) for slot in slots.values())
+            )
     except Exception as error:
         raise Unsupported(str(error).strip().partition("\n")[0] or type(error).__name__) from error
     return trace

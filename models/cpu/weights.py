@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxrunner.cache.storage import raw
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu.product import PANEL_VECTORS, UNIT_PANELS, Format
 
@@ -17,11 +18,6 @@ _PIECE_BYTES = 4 << 20
 
 def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
-
-
-def raw(array: mx.array) -> Any:
-    """The array's memory, seen by NumPy, which has no bfloat16."""
-    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
 class Matrix:

@@ -1,0 +1,3 @@
+from mlxrunner.cli import main
+
+main()

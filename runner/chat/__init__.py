@@ -1,0 +1,1 @@
+"""Chat: prompts from messages, and reasoning and tool calls from replies."""

@@ -1,0 +1,63 @@
+"""What drafting costs, learned from the steps that run."""
+
+import numpy as np
+
+_FIRST_GUESS = 0.6  # a row adds this much of a plain step, over the sequences plus three
+_MOST_DEVIATION = 1.25  # a single slow step is more likely the machine's doing than the draft's
+_FORGETTING = 0.999  # per plain step, so that a depth that was once timed badly gets tried again
+_FIRST_CREDIT, _MOST_CREDIT = 4.0, 24.0  # in plain steps
+_REST_PER_LOSS = 60  # plain steps of rest for each one lost, which keeps the loss under 2%
+
+
+class StepCosts:
+    """For a fixed number of sequences. Costs are kept relative to the plain step, which drifts as contexts grow.
+
+    Where plain steps are pipelined and drafted ones are not, that loss shows in every ratio.
+    """
+
+    def __init__(self, sequences: int) -> None:
+        self.plain = 0.0  # seconds; 0 until one has been timed
+        self._slope = _FIRST_GUESS / (sequences + 3)
+        self._ratios = {0: 1.0}
+
+    def ratios(self, most: int) -> list[float]:
+        """The cost of a step with 0 to `most` extra rows, in plain steps."""
+        rows = sorted(self._ratios)
+        known = np.minimum.accumulate([self._ratios[n] for n in reversed(rows)])[::-1].clip(1.0)
+        slope = (known[-1] - 1) / rows[-1] if rows[-1] >= 4 else self._slope
+        wanted = np.arange(most + 1)
+        ratios: list[float] = (np.interp(wanted, rows, known) + np.maximum(wanted - rows[-1], 0) * slope).tolist()
+        return ratios
+
+    def record(self, rows: int, seconds: float) -> None:
+        if not self.plain:
+            self.plain = 0.0 if rows else seconds
+            return
+        if rows not in self._ratios:
+            self._ratios[rows] = seconds / self.plain
+            return
+        error = min(seconds / (self.plain * self._ratios[rows]), _MOST_DEVIATION) - 1
+        self.plain *= 1 + error * (0.1 if rows else 0.4)
+        if rows:
+            self._ratios[rows] *= 1 + error * 0.2
+        else:
+            self._ratios = {n: 1 + (ratio - 1) * _FORGETTING for n, ratio in self._ratios.items()}
+
+
+class Trial:
+    """Keeps the account of drafters that cost time. Gains build credit; when it is gone, they rest."""
+
+    def __init__(self) -> None:
+        self.resting = 0  # steps
+        self.rate = 1.0  # tokens per sequence in the time of a plain step
+        self._credit = _FIRST_CREDIT
+        self._tokens = self._cost = 8.0
+
+    def record(self, tokens: float, cost: float) -> None:
+        """A round gave `tokens` per sequence in the time of `cost` plain steps."""
+        self._tokens, self._cost = self._tokens * 0.9 + tokens, self._cost * 0.9 + cost
+        self.rate = max(1.0, self._tokens / self._cost)
+        self._credit = min(self._credit + tokens - cost, _MOST_CREDIT)
+        if self._credit < 0:
+            self.resting = round((_FIRST_CREDIT - self._credit) * _REST_PER_LOSS)
+            self._credit = _FIRST_CREDIT
