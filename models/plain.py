@@ -15,7 +15,7 @@ from mlxrunner.models.architectures import Module, tap
 from mlxrunner.models.layers import Network, recurrent_view
 from mlxrunner.models.ragged import RaggedAttention, attention_mask, first_visible, plain_function
 from mlxrunner.models.step import Array, Row, Tokens
-from mlxrunner.models.tokenwise import Reach, TokenwiseLayer, attention_sent_to
+from mlxrunner.models.tokenwise import Reach, TokenwiseLayer, attention_sent_to, narrowest
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class _SoloLayer:
         self._first = first_visible(cache.length, layer.window)
 
     def make_mask(self, count: int, window_size: int | None = None, return_array: bool = False) -> Any:
-        reach = Reach(window_size or self._layer.window)
+        reach = Reach(narrowest(window_size, self._layer.window))
         return attention_mask(count, self.offset - self._first, reach, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:

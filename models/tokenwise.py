@@ -21,6 +21,10 @@ class Reach(NamedTuple):
     causal: bool = True
 
 
+def narrowest(*windows: int | None) -> int | None:
+    return min(filter(None, windows), default=None)
+
+
 @dataclass(frozen=True)
 class Cached:
     """Stands in for a layer's keys (side 0) or values (side 1)."""
@@ -28,6 +32,11 @@ class Cached:
     layer: int
     side: int
     width: int
+    dtype: mx.Dtype
+
+    def astype(self, dtype: mx.Dtype) -> "Cached":
+        """Attention promotes its inputs by itself."""
+        return self
 
     def swapaxes(self, first: int, second: int) -> "_Transposed":
         if {first, second} != {-1, -2}:
@@ -88,6 +97,9 @@ class TokenwiseLayer:
         self.offset = self.offset + 1
         return self._store(keys, values)
 
+    def keys_and_values(self) -> tuple[Cached, Cached]:
+        return self._cached
+
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, reach: Reach) -> mx.array:
         """For networks of our own. The keys and values replace any that an earlier call left at these positions."""
         cached = self._store(keys, values)
@@ -95,7 +107,9 @@ class TokenwiseLayer:
 
     def _store(self, keys: mx.array, values: mx.array) -> tuple[Cached, Cached]:
         self.backend.store(self._index, keys, values)
-        return Cached(self._index, 0, keys.shape[-1]), Cached(self._index, 1, values.shape[-1])
+        keys_in, values_in = (Cached(self._index, i, side.shape[-1], side.dtype) for i, side in enumerate((keys, values)))
+        self._cached = (keys_in, values_in)
+        return self._cached
 
 
 @contextlib.contextmanager
@@ -123,7 +137,7 @@ def attention_sent_to(backend: Backend, layers: tuple[Any, ...]) -> Iterator[Non
             raise TypeError("the model builds its own attention mask")
         layer: AttentionLayer = layers[keys.layer]
         reach = mask if isinstance(mask, Reach) else Reach()
-        window = min(filter(None, (reach.window, layer.window)), default=None)
+        window = narrowest(reach.window, layer.window)
         extra = mask if isinstance(mask, ExtraScores) else None
         return backend.attend(Attention(queries, keys, values, scale, Reach(window, reach.causal), extra, sinks))
 
