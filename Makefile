@@ -19,7 +19,7 @@ lint: .venv/installed-dev
 # mypy cannot follow the package-dir map, so it reads a tree of links laid out as the wheel is.
 types: .venv/installed-dev
 	rm -rf build/types && mkdir -p build/types/mlxrunner
-	ln -s $(addprefix $(CURDIR)/,$(filter-out %__pycache__,$(wildcard runner/*)) models cache tokenizer) build/types/mlxrunner/
+	@ln -s $(addprefix $(CURDIR)/,$(filter-out %__pycache__,$(wildcard runner/*)) models cache tokenizer) build/types/mlxrunner/
 	$(BIN)/mypy -p mlxrunner
 
 bench: .venv/installed-dev

@@ -42,7 +42,7 @@ def _checksum(tensors: dict[str, Any], contents: str) -> str:
 class SavedCache:
     def __init__(self, folder: Path, name: str) -> None:
         if not _NAME.fullmatch(name) or len(name.encode()) > _LONGEST_NAME:
-            rule = f"up to {_LONGEST_NAME} bytes of letters, digits, spaces, '_', '-' and '.', starting with one of the first two"
+            rule = f"a letter or digit, then those, spaces, '_', '-' and '.', up to {_LONGEST_NAME} bytes"
             raise SavedCacheError(400, f"name must be a name, not a path: {rule}")
         self.name, self.path = name, folder / f"{name}.safetensors"
 

@@ -86,6 +86,7 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
     stored = set(weights)
     if hasattr(model, "sanitize"):
         weights = model.sanitize(weights)
+    _stack_expert_companions(weights)
     if method and "quantization" not in config:
         if method.get("quant_method") in ("awq", "gptq"):
             weights, _ = mlx_lm("utils")._transform_awq_weights(weights, method)
@@ -122,6 +123,15 @@ def fill(model: Module, weights: Weights, checkpoint: Checkpoint, quantize: int 
         nn.quantize(model, class_predicate=lambda path, module: _asked_quantization(model, path, module, quantize))
     model.eval()
     return model
+
+
+def _stack_expert_companions(weights: Weights) -> None:
+    """mlx-lm stacks per-expert weights, but in some architectures not the scales and biases that go with them."""
+    for key in [key for key in weights if ".experts.0." in key]:
+        stacked = key.replace(".experts.0.", ".switch_mlp.")
+        if (weight := weights.get(stacked.rpartition(".")[0] + ".weight")) is not None:
+            names = (key.replace(".experts.0.", f".experts.{i}.") for i in range(len(weight)))
+            weights[stacked] = mx.stack([weights.pop(name) for name in names])
 
 
 def _is_extra_head(key: str, layers: int | None) -> bool:

@@ -34,7 +34,7 @@ class Checkpoint:
 
     def text(self, name: str) -> str | None:
         source = self.files.get(name)
-        return source.decode() if isinstance(source, bytes) else source and read_text(source)
+        return read_text(source) if isinstance(source, Path) else None if source is None else source.decode()
 
     def json(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty when the model has no such file."""

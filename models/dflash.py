@@ -35,7 +35,7 @@ class _Convolution(nn.Module):  # type: ignore[misc]
         kernels = (changes + self.base_kernel.reshape(*changes.shape[1:4], -1)).reshape(len(x), 2, taps, -1)
 
         def mix(side: int, x: mx.array) -> mx.array:
-            total = kernels[:, side, :1] * x
+            total: mx.array = kernels[:, side, :1] * x
             for distance in range(1, taps):
                 total = total + kernels[:, side, distance : distance + 1] * backend.earlier(x, distance)
             return total.astype(x.dtype)
@@ -129,7 +129,7 @@ class DraftedModel(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.language_model, self.draft = target, draft
         # Plain attributes: Module would take containers for parameters.
-        vars(self).update(config=config, _taps={}, side_function=TokenFunction(self.block, 1, MOST_BLOCK_TOKENS))
+        self.__dict__.update(config=config, _taps={}, side_function=TokenFunction(self.block, 1, MOST_BLOCK_TOKENS))
         for index in set(config["target_layer_ids"]):
             tap(target.layers[index], lambda output, index=index: self._record(index, output))  # type: ignore[misc]
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from mlx.utils import tree_flatten
 from mlxrunner.cache.layout import AttentionLayer, RecurrentLayer
 from mlxrunner.cache.ledger import Ledger
 from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.architectures import Module, tap
+from mlxrunner.models.architectures import Module, mlx_lm, tap
 from mlxrunner.models.layers import Network, recurrent_view
 from mlxrunner.models.ragged import RaggedAttention, attention_mask, first_visible, plain_function
 from mlxrunner.models.step import Array, Row, Tokens
@@ -28,6 +29,8 @@ class PlainModel:
     def __init__(self, network: Network, step_tokens: int) -> None:
         self._network = network
         self._gather = _HeadGather(network.module)
+        if mx.default_device() == mx.cpu:
+            _widen_experts(network.module)
         self.vocab_size = network.vocab_size
         self.step_tokens = step_tokens
         self.side = plain_function(network.side) if network.side else None
@@ -108,7 +111,7 @@ class PlainModel:
             Tokens(row.cache, row.cache.length, [row.tokens], range(len(row) - row.wanted, len(row))) for row in rows
         ]
         backend = RaggedAttention(runs)
-        views = [
+        views: list[Any] = [
             recurrent_view([_stacked([row.cache.recurrent[i][s] for row in rows]) for s in range(len(layer.slots))])
             if isinstance(layer, RecurrentLayer)
             else TokenwiseLayer(i, backend, backend.positions)
@@ -122,6 +125,14 @@ class PlainModel:
                 for r, row in enumerate(rows):
                     row.cache.recurrent[i][slot] = None if state is None else state[r : r + 1]
         return logits
+
+
+def _widen_experts(model: Module) -> None:
+    """On a CPU, MLX multiplies by unquantized experts in float32 only."""
+    for module in model.modules():
+        if isinstance(module, mlx_lm("models.switch_layers").SwitchLinear) and module.weight.dtype != mx.float32:
+            tap(module, operator.methodcaller("astype", module.weight.dtype))
+            module.weight = module.weight.astype(mx.float32)
 
 
 def _ids(row: Row) -> mx.array:

@@ -1,5 +1,6 @@
 """Finds a model: a folder, a name in Ollama's store, or a Hugging Face id, in that order."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,10 +13,12 @@ _SUBFOLDERS = ("encoder", "tokenizer")  # where decision models keep their files
 
 
 def find_checkpoint(name: str, *, download: bool) -> Checkpoint:
-    path = Path(name).expanduser()
-    if path.is_dir():
+    if not name or "\0" in name:
+        raise LoadError(f"{name!r} is not a model's name; give a folder, a name in Ollama's store or a Hugging Face id")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
         return _from_folder(path, name)
-    if path.is_file():
+    if os.path.isfile(path):
         if path.suffix.lower() == ".gguf":
             return decision_checkpoint(path, name)
         raise LoadError(f"{name} is a file; give the folder that holds config.json and the weights")

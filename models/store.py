@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import mlx.core as mx
-
 from mlxrunner.models.checkpoint import Checkpoint, LoadError, Weights, read_json, read_tensors, tensor_metadata
 
 GGUF_REMEDY = "use its safetensors release, or run it with Ollama's own engine"
@@ -137,12 +135,11 @@ class _Manifest:
         quantization = next((_quantization(entry) for entry in metadata if entry.get("quant_type")), {})
 
         def read_weights() -> Weights:
-            weights = {
+            return {
                 _mlx_name((blob.name if key == "data" else key).removeprefix(prefix)): tensor
                 for blob in blobs
                 for key, tensor in read_tensors(blob.path).items()
             }
-            return _stack_output_scales(weights)
 
         return Checkpoint(name, files, [blob.path for blob in blobs], read_weights, self._remedy, draft, quantization)
 
@@ -158,13 +155,3 @@ def _mlx_name(key: str) -> str:
     for pattern, replacement in _RENAMES:
         key = pattern.sub(replacement, key)
     return key
-
-
-def _stack_output_scales(weights: Weights) -> Weights:
-    """mlx-lm stacks per-expert weights itself, but does not know Ollama's per-tensor scale."""
-    for key in [key for key in weights if ".experts.0." in key and key.endswith(".output_scale")]:
-        scales = []
-        while (name := key.replace(".experts.0.", f".experts.{len(scales)}.")) in weights:
-            scales.append(weights.pop(name).reshape(()))
-        weights[key.replace(".experts.0.", ".switch_mlp.")] = mx.stack(scales)
-    return weights

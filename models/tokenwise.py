@@ -107,7 +107,9 @@ class TokenwiseLayer:
 
     def _store(self, keys: mx.array, values: mx.array) -> tuple[Cached, Cached]:
         self.backend.store(self._index, keys, values)
-        keys_in, values_in = (Cached(self._index, i, side.shape[-1], side.dtype) for i, side in enumerate((keys, values)))
+        keys_in, values_in = (
+            Cached(self._index, i, side.shape[-1], side.dtype) for i, side in enumerate((keys, values))
+        )
         self._cached = (keys_in, values_in)
         return self._cached
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -65,7 +66,7 @@ def _template(checkpoint: Checkpoint, tokenizer: Tokenizer, chosen: Path | None)
         or checkpoint.json("tokenizer_config.json").get("chat_template")
         or checkpoint.json("chat_template.json").get("chat_template")
     )
-    sources = (
+    sources: dict[str, Any] = (
         {entry["name"]: entry["template"] for entry in source} if isinstance(source, list) else {"default": source}
     )
     if not sources.get("default"):

@@ -156,9 +156,10 @@ class Runner:
 
     def cancel(self) -> None:
         """Ends this client's generations, from any thread. They return what they have so far."""
-        while self._streams:
-            with contextlib.suppress(OSError, KeyError):
-                self._streams.pop().shutdown(socket.SHUT_RDWR)
+        for stream in list(self._streams):
+            self._streams.discard(stream)
+            with contextlib.suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
 
     def _generation(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if file := body.pop("grammar_file", None):

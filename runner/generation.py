@@ -1,5 +1,6 @@
 """A completion in progress: sampling, checking drafts, stopping and emitting."""
 
+import functools
 import math
 import time
 
@@ -60,8 +61,7 @@ class Generation(Sequence):
         masks = zip(*(guide.allowed(self.draft) for guide in self.request.guides))
         chosen: list[Array] = []
         for i in range(len(logits)):
-            # The last guide that has an opinion decides.
-            allowed = next((mask for mask in reversed(next(masks, ())) if mask is not None), None)
+            allowed = functools.reduce(_narrowed, next(masks, ()), None)
             more = self.draft[:i] if self.in_flight is None else self.in_flight
             chosen.append(self.sampler.choose(logits[i], self.tokens, more, allowed))
             if isinstance(logits, np.ndarray) and chosen[-1].tolist() != self.draft[i : i + 1]:
@@ -123,6 +123,13 @@ class Generation(Sequence):
                 logprob,
             )
         )
+
+
+def _narrowed(allowed: Array | None, mask: Array | None) -> Array | None:
+    """A later guide narrows an earlier one's choice, and gives way where that would leave none."""
+    if allowed is None or mask is None:
+        return mask if allowed is None else allowed
+    return both if (both := allowed & mask).any() else allowed
 
 
 def ranked(ids: list[int], values: list[float]) -> list[tuple[int, float]]:

@@ -64,7 +64,7 @@ class Grammar:
         return self._rule(f"/(?s:.*)/ {self.literal(closer)}", "[lazy]")
 
     def after_thinking(self, closers: Sequence[str], answer: str) -> str:
-        return self._rule(f"{self.either([self.text_until(closer) for closer in closers])} /\\s{{0,4}}/ {answer}")
+        return self._rule(f"{self.either([self.text_until(closer) for closer in closers])} /[ \\n]{{0,4}}/ {answer}")
 
     def tag(self, node: Any) -> str:
         """One of xgrammar's structural tag formats."""

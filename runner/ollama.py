@@ -49,8 +49,9 @@ def _check_port() -> None:
     except OSError as error:
         stop = "quit Ollama from the menu bar" if sys.platform == "darwin" else "run `sudo systemctl stop ollama`"
         raise OSError(
-            f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). If another Ollama holds it, {stop} or end "
-            f"its `ollama serve`; or pick another port, with OLLAMA_HOST=127.0.0.1:{port + 1} here and for its clients"
+            f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). If another Ollama holds it, {stop} "
+            f"or end its `ollama serve`; or pick another port, with OLLAMA_HOST=127.0.0.1:{port + 1} here and for "
+            "its clients"
         ) from error
 
 

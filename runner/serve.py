@@ -53,7 +53,8 @@ class _Process:
             return
         if self.loop is None or not (self.active or code):
             os._exit(code)
-        self.loop.call_soon_threadsafe(lambda: [exchange.abort(error) for exchange in list(self.active)])
+        for exchange in list(self.active):
+            self.loop.call_soon_threadsafe(exchange.abort, error)
         threading.Timer(_GRACE_SECONDS, os._exit, [code]).start()
 
     def died(self, error: BaseException) -> None:

@@ -66,8 +66,8 @@ class _Conversation:
         print(flush=True)
         if profile := self._runner.profile:
             print(
-                f"[{profile.generated_tokens} tokens at {profile.tokens_per_second:.1f} tok/s; {profile.prompt_tokens} prompt "
-                f"tokens ({profile.cached_tokens} cached) in {profile.prompt_time:.2f} s]",
+                f"[{profile.generated_tokens} tokens at {profile.tokens_per_second:.1f} tok/s; "
+                f"{profile.prompt_tokens} prompt tokens ({profile.cached_tokens} cached) in {profile.prompt_time:.2f} s]",
                 file=sys.stderr,
             )
 

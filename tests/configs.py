@@ -117,7 +117,7 @@ PARTICULAR = {
         **{"ffn_dim_divisor": 64, "ffn_multipliers": [1.0] * LAYERS},
         **{"num_query_heads": [4] * LAYERS, "num_kv_heads": [2] * LAYERS},
     },
-    "phi3small": {"dense_attention_every_n_layers": 2, "gegelu_limit": 20.0},
+    "phi3small": {"dense_attention_every_n_layers": 2, "gegelu_limit": 20.0, "vocab_size": 100352},
     "plamo": {"n_shared_head": 2},
     "qwen3": {"rope_theta": 10000.0},
     "qwen3_5": _HYBRID,

@@ -14,7 +14,7 @@ from mlxrunner.models.load import LoadOptions, load_model
 from mlxrunner.models.plain import PlainModel
 from mlxrunner.models.sources import find_checkpoint
 from mlxrunner.models.step import Row
-from tests.configs import architectures
+from tests.configs import VOCAB, architectures
 from tests.tiny import random_tokens, reference_logits, write_model
 
 
@@ -26,14 +26,16 @@ def as_numpy(logits):
     return logits if isinstance(logits, np.ndarray) else np.array(logits.astype(mx.float32))
 
 
-def worst_error(model, tokens, expected):
+def worst_error(model, tokens, expected, summary=np.max):
     """Runs three copies of `tokens` out of step with each other, in chunks of many sizes, with a fork and a rewind."""
+    expected = expected[:, :VOCAB]  # one architecture has fixed ids beyond it, at minus infinity
     prefix, errors = PrefixCache(model.layout, 1 << 30, model.step_tokens), []
 
     def step(*feeds):
         rows = [Row(cache, tokens[cache.length : cache.length + size], min(size, 3)) for cache, size in feeds]
         for row, logits in zip(rows, model.step(rows)):
-            errors.append(np.abs(as_numpy(logits) - expected[row.cache.length - row.wanted : row.cache.length]).max())
+            wanted = expected[row.cache.length - row.wanted : row.cache.length]
+            errors.append(np.abs(as_numpy(logits)[:, :VOCAB] - wanted).max())
 
     first, second = prefix.open([]), prefix.open([])
     step((first, 5))
@@ -48,7 +50,7 @@ def worst_error(model, tokens, expected):
     for _ in range(4):
         step((first, 1), (second, 1), (third, 1))
     step((third, 6))
-    return np.max(errors) / expected.std()
+    return summary(errors) / expected.std()
 
 
 def check(name, folder):

@@ -49,7 +49,7 @@ def randomize(model, seed):
         if mx.issubdtype(value.dtype, mx.floating):
             noise = rng.standard_normal(value.shape).astype(np.float32)
             if value.ndim > 1:
-                value = mx.array(noise * np.float32(0.5 if "embed_tokens" in key else max(value.shape[-1], 8) ** -0.5))
+                value = mx.array(noise * np.float32(0.2 if "embed_tokens" in key else max(value.shape[-1], 8) ** -0.5))
             else:
                 value = mx.array(noise) * 0.1 + (value if value.size and value.min() == value.max() else 0)
         weights.append((key, value))
@@ -80,7 +80,9 @@ def reference_logits(folder, tokens):
     model, _ = load_model(folder)
     model.set_dtype(mx.float32)
     caches = make_prompt_cache(model)
-    return np.concatenate([np.array(model(mx.array([[token]]), cache=caches)[0].astype(mx.float32)) for token in tokens])
+    return np.concatenate(
+        [np.array(model(mx.array([[token]]), cache=caches)[0].astype(mx.float32)) for token in tokens]
+    )
 
 
 def random_tokens(seed, count):

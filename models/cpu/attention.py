@@ -256,8 +256,8 @@ class _Task:
         stop = own + 1 if self.heads.causal else ir.minimum(own + window, end) if window else end
         places = [scores + index * 4 for index in range(0, _KEYS, lanes)]
         with ir.when((start > 0) | (stop < _KEYS)):
-            for index, place in enumerate(places):
-                keys = simd.lane_numbers() + index * lanes
+            for number, place in enumerate(places):
+                keys = simd.lane_numbers() + number * lanes
                 place.store(ir.select((keys >= start) & (keys < stop), simd.floats(place), float("-inf")))
         highest = simd.floats(places[0])
         for place in places[1:]:

@@ -74,8 +74,10 @@ class Value:
         return _operator("add", "fadd")(self, other)
 
     __radd__ = __add__
-    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swap=True)
-    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__ = _operator("sub", "fsub")
+    __rsub__ = _operator("sub", "fsub", swap=True)
+    __mul__ = _operator("mul", "fmul")
+    __rmul__ = __mul__
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swap=True)
     __floordiv__, __rfloordiv__, __mod__ = _operator("udiv"), _operator("udiv", swap=True), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
@@ -85,7 +87,7 @@ class Value:
     signed_quotient = _operator("sdiv")
 
     def __neg__(self) -> "Value":
-        return Value(_builder.fneg(self.ir)) if self.is_float else 0 - self
+        return Value((_builder.fneg if self.is_float else _builder.neg)(self.ir))
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while emitting: use `when`")

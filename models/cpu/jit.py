@@ -63,7 +63,7 @@ class Compiler:
         return str(self._machine.emit_assembly(self._optimised("kernel", kernel)))
 
     def _optimised(self, name: str, kernel: Kernel) -> Any:
-        module = llvm.parse_assembly(ir.emit(name, self.target, _PARAMETERS, partial(*kernel)))
+        module = llvm.parse_assembly(ir.emit(name, self.target, _PARAMETERS, partial(kernel[0], *kernel[1:])))
         module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
         module.verify()
         # Kernels are vectorised and unrolled by hand, for the registers that there are.

@@ -59,7 +59,7 @@ class Lowering:
             same = isinstance(new, Tensor) and new.storage is window.storage and new.is_dense
             if same and new.offset == window.offset and new.size == window.size:
                 return
-        elif new == state._replace(updated=True):
+        elif new in (state, state._replace(updated=True)):
             return
         raise Unsupported("a recurrence that has no kernel")
 
@@ -71,7 +71,7 @@ class Lowering:
             return self._placeholder(shape, *inputs)
         if name == "Concatenate" and isinstance(inputs[0], _State) and len(inputs) == 2:
             return self._slide(shape, arguments[0], *inputs)
-        if name == "AsType" and isinstance(inputs[0], _State) and _is_float(dtype):
+        if name in ("AsType", "Copy") and isinstance(inputs[0], _State) and _is_float(dtype):
             return inputs[0]
         if any(isinstance(value, _State) for value in inputs):
             raise Unsupported("a recurrence that has no kernel")
@@ -211,7 +211,7 @@ class Lowering:
         scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count))
         numbers = (matrix.inputs, matrix.units, matrix.count, slots, slots // vectors, input_bytes)
         operands = [result, x, self.graph.dense(choices), matrix, scratch, *numbers, Tail()]
-        self.graph.ops.append(Op((product.product, form), operands, wide=True))  # type: ignore[arg-type]
+        self.graph.ops.append(Op((product.product, form), operands, wide=True))
         return result.narrow(-1, 0, matrix.outputs)
 
     def _for_lookup(self, shape: Shape, module: Module, ids: Tensor) -> Tensor:
@@ -283,7 +283,7 @@ def _is_float(dtype: mx.Dtype) -> bool:
     return bool(mx.issubdtype(dtype, mx.floating))
 
 
-def _from_mlx(array: mx.array) -> Tensor:
+def _from_mlx(array: Any) -> Tensor:
     if array.size > _LARGEST_CONSTANT:
         raise Unsupported("a large weight outside a linear, expert or embedding layer")
     if array.dtype == mx.bfloat16:  # widened by NumPy, which saves a wait for MLX on each of hundreds of constants

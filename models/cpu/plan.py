@@ -77,7 +77,7 @@ class Program:
         return memory.reshape(self._rows, -1)[:, tensor.offset : tensor.offset + tensor.size]
 
     def _place(self, stages: list[list[Op]], exposed: set[Storage]) -> None:
-        """What lives within one row stage is per thread; the rest is per row, and reused once its last stage is over."""
+        """What lives within one row stage is per thread; the rest is per row, and reused after its last stage."""
         for storage in exposed:
             self._memory[storage] = self._allocate(_row_bytes(storage) * self._rows)
             self._places[storage] = (address(self._memory[storage]), _row_bytes(storage), 0)

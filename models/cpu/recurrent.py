@@ -23,7 +23,7 @@ def _rows(run: Value) -> Iterator[Value]:
 def slide(depth: int, channels: int, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
     """Gives each row the `depth` inputs before it and then its own, as a short convolution needs them.
 
-    Operands: the results [depth + 1, channels], the inputs, the layer's number, the slot of its state [depth, channels].
+    Operands: the results [depth + 1, channels], the inputs, the layer, the slot of its state [depth, channels].
     """
     operands = Operands(arguments, thread)
     size = next(size for size in range(min(_CHANNELS, channels), 0, -1) if channels % size == 0)

@@ -46,7 +46,7 @@ class Machine:
         self._packed: dict[Matrix, Any] = {}
 
     def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
-        """Packs the weights that the functions use, which empties their modules. Unsupported leaves them as they were."""
+        """Packs the weights that the functions use, emptying their modules unless it raises Unsupported."""
         lowered = []
         for forward, input_count, most_tokens in functions:
             inputs = [mx.array([0]), *(mx.array([[0]]) for _ in range(input_count))]

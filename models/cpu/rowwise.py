@@ -155,7 +155,7 @@ def checked_index(pointer: Value, limit: Any, step: Value) -> Value:
 
 
 def indexed(scatter: bool, shape: Shape, strides: tuple[Shape, ...], limit: int, stride: int, *frame: Value) -> None:
-    """Operands: the result, the source, the indices. An index moves `stride` in the source, or with `scatter` in the result."""
+    """Operands: result, source, indices. An index moves `stride` in the source, or with `scatter` in the result."""
     arguments, step, row, thread = frame
     run = shape[-1] if strides[0][-1] == strides[1][-1] == 1 and strides[2][-1] == 0 else 1
     for out, source, where in _nest(shape[: -1 if run > 1 else None], addresses(arguments, row, thread, 3), strides):

@@ -117,7 +117,12 @@ class _Recorder:
         def unbound(method: Callable[..., mx.array]) -> Callable[..., mx.array]:
             return lambda *args, **options: method(*args, **options)
 
-        calls = {_LINEAR: self.linear, _EMBEDDING: self.lookup, _EXPERTS: self.experts, _PER_HEAD: self.per_head}
+        calls: dict[Any, Any] = {
+            _LINEAR: self.linear,
+            _EMBEDDING: self.lookup,
+            _EXPERTS: self.experts,
+            _PER_HEAD: self.per_head,
+        }
         changes = [(kind, "__call__", unbound(method)) for kinds, method in calls.items() for kind in kinds]
         changes += [(kind, "as_linear", unbound(self.linear)) for kind in _EMBEDDING]
         with contextlib.ExitStack() as stack:
@@ -138,7 +143,8 @@ def _evaluate_small_arrays(model: Module) -> None:
             ("weight", "scales", "biases") if isinstance(module, _LINEAR + _EMBEDDING + _EXPERTS + _PER_HEAD) else ()
         )
         small += [value for name, value in module.items() if isinstance(value, mx.array) and name not in packed]
-        small += [value for _, value in tree_flatten(vars(module)) if isinstance(value, mx.array)]
+        attributes: Any = tree_flatten(vars(module))
+        small += [value for _, value in attributes if isinstance(value, mx.array)]
     mx.eval(small)
 
 
@@ -153,7 +159,7 @@ def trace_token(
 
     def function(*arrays: mx.array) -> list[mx.array]:
         states = dict(zip(slots, arrays[len(inputs) :]))
-        caches = [
+        caches: list[Any] = [
             recurrent_view([states.get((i, s)) for s in range(len(recurrent[i].slots))])
             if i in recurrent
             else TokenwiseLayer(i, recorder, arrays[0])

@@ -1,4 +1,4 @@
-"""One HTTP request from body to reply: reading it, sending work to the engine, and cancelling that if the client goes."""
+"""One HTTP request: reading it, sending work to the engine, and cancelling that if the client goes."""
 
 import asyncio
 import gzip
@@ -96,15 +96,17 @@ class Exchange:
         """Sends sequences to the engine together. Yields their events, each with its sequence's index, until all have
         ended; a failure of any is raised."""
         self.admit()
-        post = partial(asyncio.get_running_loop().call_soon_threadsafe, self._events.put_nowait)
-        sequences = [
-            make(partial(lambda index, event: post((index, event)), index)) for index, make in enumerate(makers)
-        ]
+        loop = asyncio.get_running_loop()
+
+        def post(index: int, event: Event) -> None:
+            loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+
+        sequences = [make(partial(post, index)) for index, make in enumerate(makers)]
         self._sequences += sequences
 
         def report_failure(sent: "Future[Any]") -> None:
             if error := sent.exception():
-                post((0, RequestError(500, f"the model could not be loaded: {error}")))
+                post(0, RequestError(500, f"the model could not be loaded: {error}"))
 
         self.language.engine.call(lambda decoder: list(map(decoder.add, sequences))).add_done_callback(report_failure)
         return self._follow(len(sequences))

@@ -26,7 +26,7 @@ _RESERVED_VARIABLES = ("messages", "tools", "self")
 
 def _message(fields: Fields, template: str) -> dict[str, Any]:
     role = fields.string("role")
-    message = fields.raw | {"role": "system" if role == "developer" and role not in template else role}
+    message: dict[str, Any] = fields.raw | {"role": "system" if role == "developer" and role not in template else role}
     content = fields.get("content", str, list, default="")
     if isinstance(content, list):
         parts = list(fields.children("content", MOST_MESSAGES, required=False))

@@ -73,7 +73,8 @@ def _letter_readout(exchange: Exchange, fields: Fields) -> LetterReadout:
 
 
 async def _by_letters(exchange: Exchange, fields: Fields, questions: list[Question]) -> dict[str, Any]:
-    readout, cached = _letter_readout(exchange, fields), []
+    readout = _letter_readout(exchange, fields)
+    cached: list[int] = []
 
     async def read(prompts: list[tuple[list[int], list[int]]]) -> list[list[float]]:
         results = await exchange.scores(

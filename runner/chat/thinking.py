@@ -41,7 +41,7 @@ class ThinkingBudget:
         self._left, self._size = budget, vocab_size
         self._closing = tokenizer.encode(thinking.closer)
         self._text, self._open = TextStream(tokenizer), thinking.open
-        self._opener, self._closer = StopScan([thinking.opener]), StopScan([thinking.closer])
+        self._start, self._opener, self._closer = "", thinking.opener, StopScan([thinking.closer])
 
     def forced(self) -> list[int]:
         return self._closing if self._open and self._left <= 0 and not self._closer.found else []
@@ -58,12 +58,12 @@ class ThinkingBudget:
         return [np.arange(self._size) == forced[0] if (forced := self.forced()) else None, *[None] * len(draft)]
 
     def accept(self, token: int) -> None:
-        if self.forced():
+        if self.forced()[:1] == [token]:
             self._closing = self._closing[1:]
         self._left -= 1
         text = self._text.push(token)
         if not self._open and self._left >= -_OPENER_TOKENS:
-            self._opener.push(text)
-            self._open = self._opener.found is not None
+            self._start += text
+            self._open = self._start.lstrip().startswith(self._opener)
         if not self._closer.found:
             self._closer.push(text)

@@ -18,6 +18,7 @@ from mlxrunner.scoring.questions import Question, answer, as_text, typesafe_conf
 from mlxrunner.service import LanguageService
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_REQUEST = "Answer with the letter of the best option only."
 # Given prompts, each with the tokens to score after it: their log-probabilities.
 Read = Callable[[list[tuple[list[int], list[int]]]], Awaitable[list[list[float]]]]
 
@@ -86,7 +87,7 @@ class LetterReadout:
                 for letter, key in zip(_LETTERS, ballot.keys)
             ]
             order = " Rate along the ordered levels below (lowest first)." if question.kind == "score" else ""
-            content = f"{self._opening} {question.instructions}{order}\nOptions:\n{''.join(lines)}\nAnswer with the letter of the best option only."
+            content = f"{self._opening} {question.instructions}{order}\nOptions:\n{''.join(lines)}\n{_REQUEST}"
             prompts.append((self._encode(content), labels[: len(ballot.keys)]))
             self.input_tokens += len(prompts[-1][0])
         return prompts
