@@ -1,7 +1,9 @@
 """What this processor can do at best: read bandwidth and multiply rates, on the threads that the runner uses."""
 
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 from mlxrunner.models.cpu import ir, simd
 from mlxrunner.models.cpu.jit import compiler
@@ -18,7 +20,7 @@ def _read(streams, memory, _step, _counters, nbytes):
     total, part = ir.Var(simd.zeros(ir.I32)), nbytes // streams
     for offset in ir.loop(0, part, 64):
         for stream in range(streams):
-            ir.prefetch(memory + part * stream + offset + 1024)
+            ir.prefetch(memory + part * stream + offset + 2048)
             total.value ^= (memory + part * stream + offset).load(total.value.type)
     return simd.fold(total.value).to(ir.I64)
 
@@ -36,25 +38,30 @@ def _multiply(kind, memory, _step, _counters, rounds):
         (memory + 64 + chain * 64).store(total.value)
 
 
-def _best_seconds(kernel, buffers, count):
+def _seconds(kernel, buffers, count):
     function = compiler(chosen_target()).function(kernel)
     times = []
     with ThreadPoolExecutor(len(buffers)) as pool:
-        for _ in range(5):
+        for _ in range(3):
             start = time.perf_counter()
             list(pool.map(lambda buffer: function(address(buffer), 0, 0, count), buffers))
             times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times)
+
+
+@cache
+def _buffer(thread):
+    buffer = allocate(BYTES_PER_THREAD)
+    buffer[4096:] = 1
+    return buffer
 
 
 def measure(threads):
     """Bytes read per second, and multiply-adds per second for each kind of weight."""
-    buffers = [allocate(BYTES_PER_THREAD) for _ in range(threads)]
-    for buffer in buffers:
-        buffer[4096:] = 1
-    seconds = min(_best_seconds((_read, streams), buffers, BYTES_PER_THREAD) for streams in (1, 2, 4))
+    buffers = list(map(_buffer, range(threads)))
+    seconds = min(_seconds((_read, streams), buffers, BYTES_PER_THREAD) for streams in (1, 2, 4))
     limits = {"bandwidth": threads * BYTES_PER_THREAD / seconds}
     for kind, each in MULTIPLIES_PER_LANE.items():
         work = threads * ROUNDS * CHAINS * chosen_target().lanes * each
-        limits[kind] = work / _best_seconds((_multiply, kind), buffers, ROUNDS)
+        limits[kind] = work / _seconds((_multiply, kind), buffers, ROUNDS)
     return limits

@@ -1,6 +1,7 @@
 """Everything that one sequence has cached."""
 
 import copy
+import itertools
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from mlxrunner.cache.storage import Block, Buffer, Snapshot, Span, clip
 
 REWIND = 64  # sliding windows keep this many tokens more than they need, so that they can be rewound
 _GROWTH = 256  # room added when a buffer has to be copied to grow
-_PAGE = 64  # paged storage grows in multiples of this
+_PAGE = 64  # paged storage ends at multiples of this, as the blocks of keys that attention takes do
 _LARGEST_SHARED = 512  # a few shared tokens keep their whole block alive, so shared blocks stay small
 
 
@@ -52,7 +53,7 @@ class SequenceCache:
 
     def _capacity_for(self, length: int) -> int:
         unit = _PAGE if self.layout.paged else _GROWTH
-        return self.capacity + -(-(length - self.capacity) // unit) * unit
+        return -(-length // unit) * unit
 
     def cost(self, length: int) -> int:
         """The bytes that `reserve(length)` would add to the ledger."""
@@ -70,22 +71,23 @@ class SequenceCache:
             return
         capacity = self._capacity_for(length)
         if self.layout.paged:
-            for start in range(self.capacity, capacity, _LARGEST_SHARED):
-                self.spans.append(self._block(start, min(start + _LARGEST_SHARED, capacity), start))
+            cuts = range(self.capacity - self.capacity % _PAGE + _LARGEST_SHARED, capacity, _LARGEST_SHARED)
+            for start, stop in itertools.pairwise([self.capacity, *cuts, capacity]):
+                self.spans.append(Span(Block.carved(self.layout.history, start, stop, self._ledger), start, stop))
         else:
-            self.spans = [self._block(0, capacity, self.attended)]
+            self.spans = [self._grown(capacity)]
         self.capacity = capacity
         self._state_lease.resize(self.layout.state_bytes(capacity, self._window_spare))
         self.version += 1
 
-    def _block(self, start: int, stop: int, filled: int) -> Span:
-        """A new block for positions start to stop, holding this sequence's history up to `filled`."""
-        spans = clip(self.spans, start, filled)
+    def _grown(self, capacity: int) -> Span:
+        """One new block that holds this sequence's whole history."""
+        spans, spare = clip(self.spans, 0, self.attended), capacity - self.attended
         buffers = {
-            i: Buffer.join(layer, start, [s.block.buffers[i].read(s.start, s.stop) for s in spans], stop - filled)
+            i: Buffer.join(layer, 0, [s.block.buffers[i].read(s.start, s.stop) for s in spans], spare)
             for i, layer in self.layout.history.items()
         }
-        return Span(Block(buffers, self._ledger), start, stop)
+        return Span(Block(buffers, self._ledger), 0, capacity)
 
     def prepare(self, count: int) -> None:
         """Makes every layer ready to take `count` more tokens."""

@@ -1,5 +1,6 @@
 """The arrays behind a cache: buffers of keys and values, shareable blocks of them, and snapshots."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 
 from mlxrunner.cache.layout import AttentionLayer
 from mlxrunner.cache.ledger import Lease, Ledger
+
+_LINE = 64  # bytes in a cache line
 
 
 def raw(array: mx.array) -> Any:
@@ -54,9 +57,25 @@ class Buffer:
 class Block:
     """A run of positions in every history layer. One sequence appends to it; what is written may be shared."""
 
-    def __init__(self, buffers: dict[int, Buffer], ledger: Ledger) -> None:
-        self.buffers = buffers
+    def __init__(self, buffers: dict[int, Buffer], ledger: Ledger, memory: mx.array | None = None) -> None:
+        self.buffers, self.memory = buffers, memory
         self._lease = Lease(ledger, sum(buffer.nbytes for buffer in buffers.values()))
+
+    @staticmethod
+    def carved(layers: dict[int, AttentionLayer], start: int, stop: int, ledger: Ledger) -> "Block":
+        """Empty buffers for kernels to fill in place. In one allocation they can be aligned, and in huge pages."""
+        shapes = [((1, heads, stop - start, width), t) for layer in layers.values() for heads, width, t in layer.parts]
+        sizes = [math.prod(shape) * dtype.size for shape, dtype in shapes]
+        memory = mx.empty((sum(sizes) // _LINE + len(sizes) + 1, _LINE), mx.uint8)
+        skipped = -raw(memory).ctypes.data % _LINE
+        parts, line = [], 0
+        for (shape, dtype), size in zip(shapes, sizes):
+            lines = memory[line : (line := line + -(-size // _LINE)) + 1].reshape(-1)
+            parts.append(lines[skipped : skipped + size].view(dtype).reshape(shape))
+        own = iter(parts)
+        return Block(
+            {i: Buffer(start, [next(own) for _ in layer.parts]) for i, layer in layers.items()}, ledger, memory
+        )
 
     def arrays(self) -> list[mx.array]:
         return [part for buffer in self.buffers.values() for part in buffer.parts]

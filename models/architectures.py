@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -120,9 +121,30 @@ def fill(model: Module, weights: Weights, checkpoint: Checkpoint, quantize: int 
         paths = {key.removesuffix(".output_scale"): scale for key, scale in output_scales.items()}
         model.update_modules(tree_unflatten([(path, _Scaled(modules[path], scale)) for path, scale in paths.items()]))
     if quantize:
+        before = dict(model.named_modules())
         nn.quantize(model, class_predicate=lambda path, module: _asked_quantization(model, path, module, quantize))
+        for path, module in model.named_modules():
+            if module is not before[path]:
+                module.unquantized = Unquantized(before[path].weight)
     model.eval()
     return model
+
+
+@dataclass
+class Unquantized:
+    """Kept beside a weight whose quantizing is still lazy. MLX is slow at it on a CPU, so the kernels do their own."""
+
+    weight: mx.array
+
+
+def materialise(model: Module) -> int:
+    """Evaluates the weights one at a time, so that quantizing holds one source at most. Returns their size."""
+    for module in model.modules():
+        vars(module).pop("unquantized", None)
+    parameters: Any = tree_flatten(model.parameters())
+    for _, array in parameters:
+        mx.eval(array)
+    return sum(array.nbytes for _, array in parameters)
 
 
 def _stack_expert_companions(weights: Weights) -> None:

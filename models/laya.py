@@ -15,7 +15,7 @@ import numpy as np
 from mlxrunner.cache.layout import AttentionLayer, Layout, Part
 from mlxrunner.cache.ledger import Ledger
 from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.architectures import Module, fill
+from mlxrunner.models.architectures import Module, fill, materialise
 from mlxrunner.models.checkpoint import Checkpoint, LoadError
 from mlxrunner.models.load import LoadOptions, prepare_process, uses_kernels
 from mlxrunner.models.ragged import plain_function
@@ -173,12 +173,8 @@ class DecisionModel:
             (self._run,) = machine.compile(network, self._layout.layers, [function])
             self.nbytes, self.description = machine.nbytes, machine.description
         else:
-            mx.eval(network.parameters())
-            self._run, self.nbytes, self.description = (
-                plain_function(function),
-                mx.get_active_memory(),
-                f"MLX, {precision}",
-            )
+            self._run, self.nbytes = plain_function(function), materialise(network)
+            self.description = f"MLX, {precision}"
 
     def judge(self, items: Sequence[Item]) -> list[Verdict]:
         """One pass over at most `pass_tokens` tokens."""

@@ -7,12 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from mlxrunner.cache.layout import AttentionLayer, RecurrentLayer
 from mlxrunner.cache.ledger import Ledger
 from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.architectures import Module, mlx_lm, tap
+from mlxrunner.models.architectures import Module, materialise, mlx_lm, tap
 from mlxrunner.models.layers import Network, recurrent_view
 from mlxrunner.models.ragged import RaggedAttention, attention_mask, first_visible, plain_function
 from mlxrunner.models.step import Array, Row, Tokens
@@ -43,10 +42,7 @@ class PlainModel:
         if not self.batches:
             log.info("this architecture cannot share a pass between sequences; they take turns")
         self.description = f"MLX on {mx.device_info().get('device_name', mx.default_device())}"
-        parameters: Any = tree_flatten(network.module.parameters())
-        self.nbytes = sum(array.nbytes for _, array in parameters)
-        for _, array in parameters:  # one at a time, so that quantizing holds one source tensor at most
-            mx.eval(array)
+        self.nbytes = materialise(network.module)
 
     @staticmethod
     def _fails(trial: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import logging
 import os
 import signal
@@ -69,8 +70,10 @@ def _serve(arguments: argparse.Namespace, settings: Settings) -> None:
         _follow_parent()
     if under_ollama:  # the parent calls on loopback and sends no key, whatever the environment holds
         settings = dataclasses.replace(settings, host=Settings.host, api_key=None)
+    gc.disable()  # what importing makes stays, so no collection needs to walk it; the engine turns this on again
     from mlxrunner.serve import serve
 
+    gc.freeze()
     serve(arguments.model, arguments.port, settings, download=not under_ollama)
 
 

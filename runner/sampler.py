@@ -68,11 +68,8 @@ class Sampler:
             return None, logits
         ids = largest(logits, options.top_k) if 0 < options.top_k < len(logits) else None
         scores = _filtered(as_float32(logits if ids is None else logits[ids]) / options.temperature, options)
-        if (
-            ids is None
-            and xp is np
-            and (options.top_p < 1 or options.min_p or options.typical_p < 1 or allowed is not None)
-        ):
+        filtered = options.top_p < 1 or options.min_p or options.typical_p < 1 or allowed is not None
+        if ids is None and xp is np and filtered:
             ids = np.flatnonzero(~(scores == -math.inf))  # shapes are free to vary here, and noise is the dear part
             scores = scores[ids]
         noise = _gumbel(
@@ -112,9 +109,13 @@ def _filtered(scores: Array, options: Sampling) -> Array:
     """Each filter is a threshold, so tokens that tie stay or go together."""
     xp = library(scores)
     if options.top_p < 1:
-        ordered = xp.sort(scores)[::-1]
-        weights = xp.exp(ordered - ordered[0])
-        last = xp.minimum((xp.cumsum(weights) < options.top_p * weights.sum()).sum(), len(scores) - 1)
+        peak = scores.max()
+        weights = xp.exp(scores - peak)
+        total, candidates = weights.sum(), scores
+        if xp is np:  # sorting is the dear part, and tokens this light cannot together hold what the nucleus leaves
+            candidates = scores[~(weights < (1 - options.top_p) * total / len(scores) / 2)]
+        ordered = xp.sort(candidates)[::-1]
+        last = xp.minimum((xp.cumsum(xp.exp(ordered - peak)) < options.top_p * total).sum(), len(ordered) - 1)
         scores = xp.where(scores < ordered[last], -math.inf, scores)
     if options.min_p > 0:
         scores = xp.where(scores < scores.max() + math.log(options.min_p), -math.inf, scores)

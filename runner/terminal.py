@@ -67,7 +67,8 @@ class _Conversation:
         if profile := self._runner.profile:
             print(
                 f"[{profile.generated_tokens} tokens at {profile.tokens_per_second:.1f} tok/s; "
-                f"{profile.prompt_tokens} prompt tokens ({profile.cached_tokens} cached) in {profile.prompt_time:.2f} s]",
+                f"{profile.prompt_tokens} prompt tokens ({profile.cached_tokens} cached) "
+                f"in {profile.prompt_time:.2f} s]",
                 file=sys.stderr,
             )
 

@@ -71,7 +71,7 @@ def layer_table(run: Value, layer: Value) -> Value:
     return run.word(Run.LAYERS, PTR).word(layer, PTR)
 
 
-def claim(step: Value, counters: Value, total: Value, *, singly: bool = False) -> Iterator[tuple[Value, Value]]:
+def claim(step: Value, counters: Value, total: Value, most: int = 1 << 30) -> Iterator[tuple[Value, Value]]:
     """Ranges of the tasks below `total` for this thread, large at first and small at the end.
 
     A thread that arrives late finds nothing left, so a kernel must not read its inputs outside this loop, and `total`,
@@ -81,8 +81,8 @@ def claim(step: Value, counters: Value, total: Value, *, singly: bool = False) -
     first, size, done = Var(0), Var(1), Var(0)
 
     def take() -> Value:
-        if not singly:
-            size.value = ir.maximum(ir.maximum(total - ir.atomic_load(claimed), 0) // (step.word(Step.THREADS) * 2), 1)
+        left = ir.maximum(total - ir.atomic_load(claimed), 0)
+        size.value = ir.minimum(ir.maximum(left // (step.word(Step.THREADS) * 2), 1), most)
         first.value = ir.atomic_add(claimed, size.value)
         return first.value < total
 

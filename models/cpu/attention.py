@@ -5,6 +5,7 @@ whether it is decoded, verified as a draft or prefilled in a chunk of any size.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from mlxrunner.models.cpu import ir, simd
@@ -13,6 +14,7 @@ from mlxrunner.models.cpu.ir import F32, I8, I32, I64, PTR, Value, Var, vector
 
 _KEYS = 64  # per block
 _QUERIES = 96  # per task at most
+_TILE = 6  # queries in the largest register tile
 _NOTHING = -1e30
 
 
@@ -84,25 +86,57 @@ def _write(side: Side, source: Value, parts: list[Value]) -> None:
         (parts[0] + group * side.group).store(codes.to(I32).to(I8))
 
 
-def _read(side: Side, entries: Value, key: Any, index: Any, width: int) -> Value:
-    """Elements from `index` on of a block's key number `key`; `entries` has three addresses per key."""
-    first, size = entries.word(key * 3, PTR), simd.ELEMENT_BYTES[side.dtype]
+def _read(side: Side, parts: list[Value], key: Any, index: Any, width: int) -> Value:
+    """Elements from `index` on of a block's key number `key`."""
+    first, *factors = (part + key * size for part, size in zip(parts, side.part_bytes()))
+    size = simd.ELEMENT_BYTES[side.dtype]
     if not side.group:
         return simd.floats(first + index * size, width, side.dtype)
-    factors = (entries.word(key * 3 + i, PTR) + index // side.group * size for i in (1, 2))
-    scale, bias = (simd.floats(at, 1, side.dtype).lane(0) for at in factors)
+    scale, bias = (simd.floats(at + index // side.group * size, 1, side.dtype).lane(0) for at in factors)
     return simd.fma((first + index).load(vector(I8, width)).to(I32, signed=False).to(F32), scale, bias)
 
 
-def _prefetch_next_block(side: Side, entries: Value, key: Any) -> None:
-    size = side.part_bytes()[0]
-    for line in range(0, size, 64):
-        ir.prefetch(entries.word(key * 3, PTR) + (_KEYS * size + line), level=2)
+class _Block:
+    """One head's positions `low` to `high` of the block at `position`, as arrays that start at that position.
+
+    They are the cache's own where one span holds them, in whole vectors of keys; otherwise a copy in `scratch`.
+    """
+
+    def __init__(self, sides: list[Side], span: Var, head: Value, position: Value, seen: list[Value], scratch: Value):
+        lanes, (low, high) = ir.target().lanes, seen
+        self.position = position
+        self.start, self.stop = ir.maximum(low - position, 0), ir.minimum(high - position, _KEYS)
+        self.vectors = (self.start - self.start % lanes, self.stop + (lanes - 1) - (self.stop + (lanes - 1)) % lanes)
+        _seek(span, position + self.start)
+        first = span.value.word(Span.FIRST) - position
+        outside = (self.vectors[0] < first) | (self.vectors[1] > first + span.value.word(Span.CAPACITY))
+        scattered = outside | (span.value.word(Span.STOP) < position + self.stop)
+        self.parts: dict[Side, list[Value]] = {}
+        for side in sides:
+            self.parts[side] = []
+            for own, size in zip(_entry(side, span.value, head, position), side.part_bytes()):
+                self.parts[side].append(ir.select(scattered, scratch, own))
+                scratch += _KEYS * size
+        with ir.when(scattered):
+            for key in ir.loop(self.start, self.stop):
+                _seek(span, position + key)
+                for side, copies in self.parts.items():
+                    for own, copy, size in zip(
+                        _entry(side, span.value, head, position + key), copies, side.part_bytes()
+                    ):
+                        (copy + key * size).store(own.load(vector(I8, size)))
+
+
+def _prefetch(side: Side, block: Value, first: Value, count: int) -> None:
+    """Asks for a few elements at a time, between computations: a burst of requests would be dropped."""
+    size = side.part_bytes()[0] // side.width
+    for line in range(0, count * size, 64):
+        ir.prefetch(block + first * size + line, level=2)
 
 
 def _tiles(count: Value) -> Iterator[tuple[Value, int, int]]:
     """(first query, queries, vectors per query) of register tiles that cover `count` queries."""
-    shapes = {1: 8, 2: 4, 3: 4, 6: 2} if ir.target().registers == 16 else {1: 8, 2: 8, 3: 4, 6: 4}
+    shapes = {1: 8, 2: 4, 3: 4, _TILE: 2} if ir.target().registers == 16 else {1: 8, 2: 8, 3: 4, _TILE: 4}
     first = Var(0)
     for queries in sorted(shapes, reverse=True):
         for _ in ir.repeat(lambda queries=queries: first.value + queries <= count):  # type: ignore[misc]
@@ -110,9 +144,9 @@ def _tiles(count: Value) -> Iterator[tuple[Value, int, int]]:
             first.value += queries
 
 
-def _accumulate(totals: list[list[Var]], left: Value, stride: int, depth: int, right: Any) -> None:
+def _accumulate(totals: list[list[Var]], left: Value, stride: int, depth: tuple[Any, Any], right: Any) -> None:
     """totals[r][v] += sum over k of left[r][k] * right(k, v)"""
-    for k in ir.loop(0, depth):
+    for k in ir.loop(*depth):
         columns = [right(k, v) for v in range(len(totals[0]))]
         for r, own in enumerate(totals):
             x = (left + (k + r * stride) * 4).load(F32).splat()
@@ -134,8 +168,8 @@ class _Scratch:
             "positions": _QUERIES * 4,
             "keys": self.key_width * _KEYS * 4,
             "values": _KEYS * self.value_width * 4,
-            "scores": 6 * _KEYS * 4,
-            "entries": 2 * _KEYS * 3 * 8,
+            "scores": _TILE * _KEYS * 4,
+            "copies": _KEYS * sum(sum(side.part_bytes()) for side in {*heads.keys, heads.values}),
         }
 
     def carve(self, memory: Value) -> dict[str, Value]:
@@ -153,14 +187,8 @@ class _Task:
     """Some queries of one sequence against one stored head."""
 
     def __init__(self, heads: Heads, operands: Operands, run: Value, head: Value, first: Value, count: Value) -> None:
-        self.heads, self.operands, self.run, self.head, self.first, self.count = (
-            heads,
-            operands,
-            run,
-            head,
-            first,
-            count,
-        )
+        self.heads, self.operands, self.run, self.head = heads, operands, run, head
+        self.first, self.count = first, count
         self.lanes, self.repeats = ir.target().lanes, heads.queries // heads.stored
         self.shape = _Scratch(heads, self.lanes)
         self.at = self.shape.carve(operands.at(4))
@@ -172,9 +200,6 @@ class _Task:
         row = self.run.word(Run.ROWS, PTR).word(token)
         return self.run.word(Run.POSITION) + token, row, self.head * self.repeats + head
 
-    def _entries(self, side: Side) -> Value:
-        return self.at["entries"] + self.sides.index(side) * (_KEYS * 3 * 8)
-
     def _result(self, query: Any, index: Any) -> Value:
         return self.at["results"] + (query * self.shape.value_width + index) * 4
 
@@ -184,20 +209,22 @@ class _Task:
         earliest, latest = self._locate(ir.constant(0, I64))[0], self._locate(self.count - 1)[0]
         low = ir.maximum(earliest - (window - 1), 0) if window else ir.constant(0, I64)
         high = latest + 1 if self.heads.causal else ir.minimum(latest + window, end) if window else end
-        span = Var(layer_table(self.run, self.operands.number(5)))
-        for block in ir.loop(low - low % _KEYS, high, _KEYS):
-            for key in ir.loop(0, _KEYS):  # positions out of reach repeat one within it, and are masked
-                position = ir.minimum(ir.maximum(block + key, low), high - 1)
-                _seek(span, position)
-                for side in self.sides:
-                    for i, address in enumerate(_entry(side, span.value, self.head, position)):
-                        (self._entries(side) + (key * 3 + i) * 8).store(address)
-            self._unpack()
+        table, start = layer_table(self.run, self.operands.number(5)), low - low % _KEYS
+        span, later = Var(table), Var(table)
+        for position in ir.loop(start, high, _KEYS):
+            block = _Block(self.sides, span, self.head, position, [low, high], self.at["copies"])
+            # What to fetch meanwhile: the next block, or after the last the next head's first.
+            last = position + _KEYS >= high
+            later.value, following = ir.select(last, table, later.value), ir.select(last, low, position + _KEYS)
+            _seek(later, following)
+            head = self.head + last.to(I64, signed=False)
+            self.ahead = {side: _entry(side, later.value, head, following)[0] for side in self.sides}
+            self._unpack(block)
             for first, queries, vectors in _tiles(self.count):
                 self._score(first, queries, vectors)
                 for r in ir.loop(0, queries):
-                    self._soften(first + r, self.at["scores"] + r * (_KEYS * 4), block, high)
-                self._mix(first, queries, vectors)
+                    self._soften(first + r, self.at["scores"] + r * (_KEYS * 4), position, high)
+                self._mix(block, first, queries, vectors)
         self._finish()
 
     def _begin(self) -> None:
@@ -214,25 +241,29 @@ class _Task:
             (self.at["masses"] + query * (self.lanes * 4)).store(simd.zeros().with_lane(0, ir.constant(1, F32)))
             (self.at["positions"] + query * 4).store(position.to(I32))
 
-    def _unpack(self) -> None:
-        """The block as float32: keys as [width, keys], values as [keys, width]."""
+    def _unpack(self, block: _Block) -> None:
+        """The keys as float32 [width, keys]; for many queries, the values as float32 too."""
         lanes, above, values = self.lanes, 0, self.heads.values
         for side in self.heads.keys:
-            for first in ir.loop(0, _KEYS, lanes):
-                for k in range(lanes):
-                    _prefetch_next_block(side, self._entries(side), first + k)
+            for first in ir.loop(*block.vectors, lanes):
                 for index, width in ir.chunks(side.width):
+                    _prefetch(side, self.ahead[side], first * side.width + index * lanes, width * lanes)
                     rows = [
-                        simd.widen(_read(side, self._entries(side), first + k, index, width), 0) for k in range(lanes)
+                        simd.widen(_read(side, block.parts[side], first + k, index, width), 0) for k in range(lanes)
                     ]
                     for d, column in enumerate(simd.transpose(rows)[:width]):
                         (self.at["keys"] + ((index + above + d) * _KEYS + first) * 4).store(column)
             above += side.width
-        for key in ir.loop(0, _KEYS):
-            _prefetch_next_block(values, self._entries(values), key)
-            for index in range(0, values.width, lanes):
-                row = _read(values, self._entries(values), key, index, min(lanes, values.width - index))
-                (self.at["values"] + (key * self.shape.value_width + index) * 4).store(simd.widen(row, 0))
+        with ir.when(self.count >= _TILE):
+            for key in ir.loop(block.start, block.stop):
+                _prefetch(values, self.ahead[values], key * values.width, values.width)
+                for index in range(0, values.width, lanes):
+                    place = self.at["values"] + (key * self.shape.value_width + index) * 4
+                    place.store(self._values(block, key, index, values.width - index))
+
+    def _values(self, block: _Block, key: Value, index: Any, left: int) -> Value:
+        side = self.heads.values
+        return simd.widen(_read(side, block.parts[side], key, index, min(self.lanes, left)), 0)
 
     def _score(self, first: Value, queries: int, vectors: int) -> None:
         lanes, width = self.lanes, self.shape.key_width
@@ -241,7 +272,7 @@ class _Task:
             keys = self.at["keys"] + key * 4
             left = self.at["queries"] + first * (width * 4)
             _accumulate(
-                totals, left, width, width, lambda d, v, keys=keys: simd.floats(keys + (d * _KEYS + v * lanes) * 4)
+                totals, left, width, (0, width), lambda d, v, keys=keys: simd.floats(keys + (d * _KEYS + v * lanes) * 4)
             )
             for r, own in enumerate(totals):
                 for v, total in enumerate(own):
@@ -278,19 +309,20 @@ class _Task:
             mass += weights
         mass_at.store(mass)
 
-    def _mix(self, first: Value, queries: int, vectors: int) -> None:
-        lanes, width = self.lanes, self.shape.value_width
-        for index, size in ir.chunks(width, vectors * lanes):
+    def _mix(self, block: _Block, first: Value, queries: int, vectors: int) -> None:
+        lanes, side = self.lanes, self.heads.values
+
+        def values(index: Any, size: int, key: Value, v: int) -> Value:
+            if queries == _TILE:
+                return simd.floats(self.at["values"] + (key * self.shape.value_width + index + v * lanes) * 4)
+            if v == 0:
+                _prefetch(side, self.ahead[side], key * side.width + index, size)
+            return self._values(block, key, index + v * lanes, size - v * lanes)
+
+        for index, size in ir.chunks(side.width, vectors * lanes):
             places = [[self._result(first + r, index + v) for v in range(0, size, lanes)] for r in range(queries)]
             totals = [[Var(simd.floats(place)) for place in own] for own in places]
-            values = self.at["values"] + index * 4
-            _accumulate(
-                totals,
-                self.at["scores"],
-                _KEYS,
-                _KEYS,
-                lambda k, v, at=values: simd.floats(at + (k * width + v * lanes) * 4),
-            )
+            _accumulate(totals, self.at["scores"], _KEYS, (block.start, block.stop), partial(values, index, size))
             for own, results in zip(places, totals):
                 for place, total in zip(own, results):
                     place.store(total.value)
@@ -319,7 +351,7 @@ def attend(heads: Heads, arguments: Value, step: Value, counters: Value, thread:
     total = Var(0)
     for run in runs(step):
         total.value += pieces(run) * heads.stored
-    for task, _ in claim(step, counters, total.value, singly=True):
+    for task in (task for tasks in claim(step, counters, total.value, most=4) for task in ir.loop(*tasks)):
         found, rest = Var(step.word(Step.RUNS, PTR)), Var(task)
         for _ in ir.repeat(lambda found=found, rest=rest: rest.value >= pieces(found.value) * heads.stored):  # type: ignore[misc]
             rest.value -= pieces(found.value) * heads.stored

@@ -68,16 +68,17 @@ class Value:
     def is_float(self) -> bool:
         return _is_float(self.type)
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: "Value | float") -> "Value":
         if isinstance(self.type, ir.PointerType):
             return Value(_builder.gep(self.ir, [constant(other, I64).ir], source_etype=I8))
         return _operator("add", "fadd")(self, other)
 
-    __radd__ = __add__
+    def __radd__(self, other: float) -> "Value":
+        return self + other
+
     __sub__ = _operator("sub", "fsub")
     __rsub__ = _operator("sub", "fsub", swap=True)
-    __mul__ = _operator("mul", "fmul")
-    __rmul__ = __mul__
+    __mul__ = __rmul__ = _operator("mul", "fmul")
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swap=True)
     __floordiv__, __rfloordiv__, __mod__ = _operator("udiv"), _operator("udiv", swap=True), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")

@@ -209,7 +209,7 @@ class Lowering:
             x = self.graph.once(kernel, (vectors * input_bytes // 4,), False, x)
         result = new_tensor((*shape[:-1], matrix.padded_outputs))
         scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count))
-        numbers = (matrix.inputs, matrix.units, matrix.count, slots, slots // vectors, input_bytes)
+        numbers = (matrix.inputs, matrix.panels, matrix.count, slots, slots // vectors, input_bytes)
         operands = [result, x, self.graph.dense(choices), matrix, scratch, *numbers, Tail()]
         self.graph.ops.append(Op((product.product, form), operands, wide=True))
         return result.narrow(-1, 0, matrix.outputs)

@@ -7,7 +7,7 @@ of rows, so a row's result does not depend on its batch.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlxrunner.models.cpu import ir, simd
 from mlxrunner.models.cpu.abi import Operands, Step, claim
@@ -15,9 +15,9 @@ from mlxrunner.models.cpu.ir import F32, I8, I16, I32, I64, PTR, Value, Var, vec
 from mlxrunner.models.cpu.rowwise import addresses, checked_index
 
 PANEL_VECTORS = 2
-UNIT_PANELS = 2  # a task is this many panels, which few rows read as parallel streams
+_VECTORS = range(PANEL_VECTORS)
 _TRAILER = 12  # after an activation group's codes: its scale, its sum, and the accumulator's start
-_AHEAD = 2048  # bytes by which weights are prefetched
+_AHEAD = 4096  # bytes by which weights are prefetched
 
 
 class Format(NamedTuple):
@@ -75,23 +75,19 @@ def _dense_words(form: Format, weights: Value) -> list[Value]:
     return [(word << 16).view(F32), (word & -65536).view(F32)]
 
 
-Columns = Sequence[tuple[Value, int]]  # vectors of outputs, each a panel and an index within it
+def _prefetch(address: Value, nbytes: int) -> None:
+    for line in range(0, nbytes, 64):
+        ir.prefetch(address + line)
 
 
-def _prefetch(columns: Columns, offset: Any, nbytes: int) -> None:
-    for panel, _ in columns[::PANEL_VECTORS]:
-        for line in range(0, nbytes, 64):
-            ir.prefetch(panel + offset + line)
-
-
-def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], columns: Columns, ahead: Any) -> list[list[Var]]:
+def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Value, ahead: Value) -> list[list[Var]]:
     size = form.step_bytes * ir.target().lanes
-    totals = [[Var(simd.zeros()) for _ in columns] for _ in rows]
+    totals = [[Var(simd.zeros()) for _ in _VECTORS] for _ in rows]
     for step in ir.loop(0, steps):
         at = step * (size * PANEL_VECTORS)
-        _prefetch(columns, at + ahead, size * PANEL_VECTORS)
+        _prefetch(panel + at + ahead, size * PANEL_VECTORS)
         for part in range(form.step_inputs):
-            weights = [_dense_words(form, panel + v * size + at)[part] for panel, v in columns]
+            weights = [_dense_words(form, panel + v * size + at)[part] for v in _VECTORS]
             for row, own in zip(rows, totals):
                 x = (row + step * (form.step_inputs * 4) + part * 4).load(F32).splat()
                 for total, weight in zip(own, weights):
@@ -99,20 +95,20 @@ def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], columns: Colu
     return totals
 
 
-def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], columns: Columns, ahead: Any) -> list[list[Var]]:
+def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Value, ahead: Value) -> list[list[Var]]:
     lanes = ir.target().lanes
     word_bytes, words, size = 4 * lanes, form.group * form.bits // 32, simd.ELEMENT_BYTES[form.dtype] * lanes
     mask, dot = (0x0F0F, simd.dot_bytes) if form.bits == 4 else (0x00FF, simd.dot_shorts)
-    totals = [[Var(simd.zeros()) for _ in columns] for _ in rows]
+    totals = [[Var(simd.zeros()) for _ in _VECTORS] for _ in rows]
     for step in ir.loop(0, steps):
         start, record = step * (form.step_bytes * lanes * PANEL_VECTORS), step * (form.code_bytes + _TRAILER)
         trailers = [row + record + form.code_bytes for row in rows]
         firsts = [simd.byte_start((t + 8).load(I32)) if form.bits == 4 else simd.zeros(I32) for t in trailers]
-        sums = [[Var(first) for _ in columns] for first in firsts]
+        sums = [[Var(first) for _ in _VECTORS] for first in firsts]
         for word in ir.loop(0, words):
             at = start + word * (word_bytes * PANEL_VECTORS)
-            _prefetch(columns, at + ahead, word_bytes * PANEL_VECTORS)
-            packed = [(panel + v * word_bytes + at).load(vector(I16, 2 * lanes)) for panel, v in columns]
+            _prefetch(panel + at + ahead, word_bytes * PANEL_VECTORS)
+            packed = [(panel + v * word_bytes + at).load(vector(I16, 2 * lanes)) for v in _VECTORS]
             for half in (0, 1):
                 weights = [(codes >> (half * form.bits)) & mask for codes in packed]
                 for row, own in zip(rows, sums):
@@ -120,46 +116,33 @@ def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], columns: 
                     for total, weight in zip(own, weights):
                         total.value = dot(total.value, weight, x)
         factors = start + words * word_bytes * PANEL_VECTORS
-        _prefetch(columns, factors + ahead, 2 * size * PANEL_VECTORS)
-        for c, (panel, v) in enumerate(columns):
+        _prefetch(panel + factors + ahead, 2 * size * PANEL_VECTORS)
+        for v in _VECTORS:
             scale = simd.floats(panel + v * size + factors, dtype=form.dtype)
             bias = simd.floats(panel + v * size + factors + PANEL_VECTORS * size, dtype=form.dtype)
             bias = simd.fma(scale, 8.0, bias) if form.bits == 4 else bias
             for trailer, own, integers in zip(trailers, totals, sums):
-                exact = simd.byte_total(integers[c].value) if form.bits == 4 else integers[c].value
-                shifted = simd.fma(bias, (trailer + 4).load(F32), own[c].value)
-                own[c].value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
+                exact = simd.byte_total(integers[v].value) if form.bits == 4 else integers[v].value
+                shifted = simd.fma(bias, (trailer + 4).load(F32), own[v].value)
+                own[v].value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
     return totals
 
 
-def _tile_vectors() -> list[int]:
-    """How many vectors of outputs a register tile has, for 1, 2, ... rows."""
-    if ir.target().registers == 32:
-        return [4, 4, 4, 4, 2, 2, 2, 2]
-    return [4, 4, 2, 2, 2]
-
-
-def _unit(form: Format, steps: Value, unit: Value, column: Value, items: Value, count: Value) -> None:
-    """One unit of panels against `count` items, each a pair of pointers: activations and results."""
-    lanes, shapes = ir.target().lanes, _tile_vectors()
-    panel_bytes = steps * (form.step_bytes * lanes * PANEL_VECTORS)
+def _panel(form: Format, steps: Value, panel: Value, column: Value, items: Value, count: Value) -> None:
+    """One panel against `count` items, each a pair of pointers: activations and results."""
+    lanes, most = ir.target().lanes, 8 if ir.target().registers == 32 else 5  # rows in a register tile
     tile = _quantized_tile if form.bits else _dense_tile
-    tiles = (count + (len(shapes) - 1)) // len(shapes)
+    tiles = (count + (most - 1)) // most
     for index in ir.loop(0, tiles):
-        # Tiles differ by one row at most. The first waits for memory; the others fetch the next unit.
+        # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.
         first, stop = count * index // tiles, count * (index + 1) // tiles
-        ahead = ir.select(index.equals(0), _AHEAD, panel_bytes * UNIT_PANELS)
-        for rows, vectors in enumerate(shapes, 1):
+        ahead = ir.select(index.equals(0), _AHEAD, steps * (form.step_bytes * lanes * PANEL_VECTORS))
+        for rows in range(1, most + 1):
             with ir.when((stop - first).equals(rows)):
                 own = [items + (first + r) * 16 for r in range(rows)]
-                for v in ir.loop(0, UNIT_PANELS * PANEL_VECTORS, vectors):
-                    panel = unit + v // PANEL_VECTORS * panel_bytes
-                    columns = [(panel + panel_bytes * (i // PANEL_VECTORS), i % PANEL_VECTORS) for i in range(vectors)]
-                    for item, results in zip(
-                        own, tile(form, steps, [item.word(0, PTR) for item in own], columns, ahead)
-                    ):
-                        for i, total in enumerate(results):
-                            (item.word(1, PTR) + column + (v + i) * (lanes * 4)).store(total.value)
+                for item, results in zip(own, tile(form, steps, [item.word(0, PTR) for item in own], panel, ahead)):
+                    for v, total in enumerate(results):
+                        (item.word(1, PTR) + column + v * (lanes * 4)).store(total.value)
 
 
 def scratch_bytes(items: int, matrices: int) -> int:
@@ -172,11 +155,11 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
     Operands: results, inputs, choices, weights, scratch; then the numbers below.
     """
     operands = Operands(arguments, thread)
-    inputs, units, matrices, slots, sharing, input_bytes, tail = (operands.number(5 + i) for i in range(7))
+    inputs, panels, matrices, slots, sharing, input_bytes, tail = (operands.number(5 + i) for i in range(7))
     rows = ir.select(tail > 0, step.word(Step.WANTED), step.word(Step.ROWS))
-    columns = ir.target().lanes * PANEL_VECTORS * UNIT_PANELS
+    columns = ir.target().lanes * PANEL_VECTORS
     steps = inputs // form.step_inputs
-    unit_bytes = steps * (form.step_bytes * columns)
+    panel_bytes = steps * (form.step_bytes * columns)
     # Scratch: where each matrix's items end, the matrices in use, and the items sorted by matrix.
     ends = operands.at(4)
     used = ends + (matrices + 1) * 8
@@ -193,7 +176,7 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
                     if placing:
                         item = items + entry.load(I64) * 16
                         item.store(operands.at(1, row) + slot // sharing * input_bytes)
-                        (item + 8).store(operands.at(0, row) + slot * units * (columns * 4))
+                        (item + 8).store(operands.at(0, row) + slot * panels * (columns * 4))
                     entry.store(entry.load(I64) + 1)
             if not placing:  # counts become starts; placing then turns starts into ends
                 used_count.value, start = 0, Var(0)
@@ -204,15 +187,15 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
                     start.value += count
                     used_count.value += (count > 0).to(I64, signed=False)
 
-    total = ir.minimum(matrices, rows * slots) * units
+    total = ir.minimum(matrices, rows * slots) * panels
     for first, stop in claim(step, counters, total):
         with ir.when(used_count.value < 0):
             sort_items()
-        for task in ir.loop(first, ir.minimum(stop, used_count.value * units)):
-            matrix, unit = used.word(task // units), task % units
+        for task in ir.loop(first, ir.minimum(stop, used_count.value * panels)):
+            matrix, panel = used.word(task // panels), task % panels
             start = ends.word(matrix)
-            weights = operands.at(3) + (matrix * units + unit) * unit_bytes
-            _unit(form, steps, weights, unit * (columns * 4), items + start * 16, ends.word(matrix + 1) - start)
+            weights = operands.at(3) + (matrix * panels + panel) * panel_bytes
+            _panel(form, steps, weights, panel * (columns * 4), items + start * 16, ends.word(matrix + 1) - start)
     return total
 
 

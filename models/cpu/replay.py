@@ -1,5 +1,6 @@
 """Compiles functions of one token, and runs them over many tokens of many sequences."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 
 from mlxrunner.cache.layout import Layer
 from mlxrunner.models.architectures import Module
-from mlxrunner.models.cpu.abi import Step
+from mlxrunner.models.cpu.abi import Run, Step
 from mlxrunner.models.cpu.jit import compiler
 from mlxrunner.models.cpu.lower import Lowering
 from mlxrunner.models.cpu.plan import Program
@@ -21,6 +22,8 @@ from mlxrunner.models.cpu.target import chosen_target
 from mlxrunner.models.cpu.trace import trace_token
 from mlxrunner.models.cpu.weights import Matrix
 from mlxrunner.models.step import TokenFunction, Tokens
+
+_REUSED_BYTES = 256 << 20  # reading weights into buffers that MLX keeps is five times as fast as into new ones
 
 
 def usable_cores() -> int:
@@ -61,15 +64,17 @@ class Machine:
         waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
         sizes = [-(-matrix.nbytes // 64) * 64 for matrix in waiting]
         memory = allocate(sum(sizes))
+        cache_limit = mx.set_cache_limit(_REUSED_BYTES)
         with ThreadPoolExecutor(self.pool.threads) as workers:
             running: list[Any] = []
             for matrix, size in zip(waiting, sizes):  # the next matrix is read while this one is packed
                 self._packed[matrix], memory = memory[: matrix.nbytes], memory[size:]
-                earlier, running = running, matrix.pack(self._packed[matrix], workers)
+                earlier, running = running, matrix.pack(self._packed[matrix], workers, self.compiler)
                 for future in earlier:
                     future.result()
             for future in running:
                 future.result()
+        mx.set_cache_limit(cache_limit)
         mx.clear_cache()
 
     def address_of(self, matrix: Matrix) -> int:
@@ -89,32 +94,33 @@ class Replay:
             machine.pool.threads,
         )
         self.nbytes = program.nbytes
-        self._positions, *self._inputs = map(program.rows_of, lowered.inputs)
+        self._inputs = [program.rows_of(tensor)[:, 0] for tensor in lowered.inputs]  # positions first
         self._results = list(map(program.rows_of, lowered.results))
         self._step = np.zeros(len(Step), np.int64)
-        self._order = np.zeros(self.rows, np.int64)
-        self._step[[Step.ROWS, Step.WANTED]] = 1
-        machine.pool.run(program.setup, self._step)
+        self._order, self._runs = np.zeros(self.rows, np.int64), np.zeros(self.rows * len(Run), np.int64)
+        self._order_at, self._runs_at = address(self._order), address(self._runs)
+        self._step[[Step.ROWS, Step.WANTED, Step.THREADS]] = 1
+        machine.pool.launcher(program.setup, self._step)()
+        self._launch = machine.pool.launcher(program.calls, self._step)
 
     def __call__(self, runs: Sequence[Tokens]) -> list[Any]:
         """At most `rows` tokens in all. Returns each result as [wanted tokens, elements], valid until the next call."""
         assert sum(run.size for run in runs) <= self.rows
         assert all(run.position + run.size <= run.cache.capacity for run in runs)
         wanted = sum(len(run.wanted) for run in runs)
-        records, taken, early, late = [], 0, 0, wanted
+        records: list[int] = []
+        taken, early, late = 0, itertools.count(), itertools.count(wanted)
         for run in runs:  # the wanted tokens of all runs take the first rows
-            rows, count = self._order[taken : taken + run.size], len(run.wanted)
-            rows[:] = -1
-            rows[list(run.wanted)] = range(early, early + count)
-            rows[rows < 0] = range(late, late + run.size - count)
-            self._positions[rows, 0] = range(run.position, run.position + run.size)
-            for memory, values in zip(self._inputs, run.inputs):
-                memory[rows, 0] = values
-            records.append((run.size, run.position, address(rows), self._machine.tables.layers(run.cache)))
-            taken, early, late = taken + run.size, early + count, late + run.size - count
-        table = np.array(records, np.int64)
-        self._step[:] = taken, wanted, len(runs), address(table), 0, 0
-        self._machine.pool.run(self._program.calls, self._step)
+            own = dict(zip(run.wanted, early))
+            rows = [own[token] if token in own else next(late) for token in range(run.size)]
+            self._order[taken : taken + run.size] = rows
+            for memory, values in zip(self._inputs, (range(run.position, run.position + run.size), *run.inputs)):
+                memory[rows if run.size > 1 else rows[0]] = values if run.size > 1 else values[0]
+            records += run.size, run.position, self._order_at + 8 * taken, self._machine.tables.layers(run.cache)
+            taken += run.size
+        self._runs[: len(records)] = records
+        self._step[:] = taken, wanted, len(runs), self._runs_at, self._machine.pool.threads, 0
+        self._launch()
         if self._step[Step.FAULT]:
             raise IndexError("a token id or position is outside the model's tables")
         return [result[:wanted] for result in self._results]

@@ -9,6 +9,7 @@ import mmap
 import platform
 import threading
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -125,7 +126,6 @@ class Pool:
         self.threads = threads
         self._control = control = allocate(4096).view(np.int64)
         self._lead = compiler.function((_lead,))
-        self._counters = allocate(0).view(np.int64)
         _libc.sem_init(ctypes.c_void_p(address(control[_Control.SEMAPHORE :])), 0, 0)
         helper = compiler.function((_help,))
         for index in range(1, threads):
@@ -133,13 +133,17 @@ class Pool:
             threading.Thread(target=lambda i=index: helper(address(control), 0, 0, i), daemon=True).start()
         weakref.finalize(self, _dismiss, control, threads)
 
-    def run(self, calls: Any, step: Any) -> None:
-        if len(self._counters) < len(calls) * _COUNTER_WORDS:
-            self._counters = allocate(len(calls) * _COUNTER_WORDS * 8).view(np.int64)
-        self._counters.fill(0)
-        step[Step.THREADS] = self.threads
-        self._control[: _Control.STOPPING] = address(calls), len(calls), address(step), address(self._counters)
-        self._lead(address(self._control), 0, 0, self.threads - 1)
+    def launcher(self, calls: Any, step: Any) -> Callable[[], None]:
+        """A function that runs the program. The caller keeps `calls` and `step` alive."""
+        counters = allocate(len(calls) * _COUNTER_WORDS * 8)
+        program, control = (address(calls), len(calls), address(step), address(counters)), address(self._control)
+
+        def launch() -> None:
+            counters.fill(0)
+            self._control[: _Control.STOPPING] = program
+            self._lead(control, 0, 0, self.threads - 1)
+
+        return launch
 
 
 def _dismiss(control: Any, threads: int) -> None:

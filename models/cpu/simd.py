@@ -22,8 +22,16 @@ def floats(address: Value, width: int | None = None, dtype: str = "float32") -> 
     return address.load(vector(F16 if dtype == "float16" else F32, width)).to(F32)
 
 
+def narrowed(values: Value, dtype: str) -> Value:
+    """Float32 rounded to the nearest `dtype`, ready to be stored."""
+    if dtype == "bfloat16":
+        bits = values.view(I32)
+        return select(values.differs(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+    return maximum(-65504.0, minimum(65504.0, values)).to(F16) if dtype == "float16" else values
+
+
 def store_floats(address: Value, values: Value, dtype: str) -> None:
-    address.store(maximum(-65504.0, minimum(65504.0, values)).to(F16) if dtype == "float16" else values)
+    address.store(narrowed(values, dtype))
 
 
 def zeros(element: ir.Type = F32) -> Value:

@@ -34,7 +34,7 @@ def _record(buffer: Buffer) -> list[int]:
 class Tables:
     def __init__(self) -> None:
         self._blocks: weakref.WeakKeyDictionary[Block, Any] = weakref.WeakKeyDictionary()
-        self._sequences: weakref.WeakKeyDictionary[SequenceCache, tuple[int, Any, Any]] = weakref.WeakKeyDictionary()
+        self._sequences: weakref.WeakKeyDictionary[SequenceCache, tuple[int, int, Any]] = weakref.WeakKeyDictionary()
 
     def layers(self, cache: SequenceCache) -> int:
         """The address for Run.LAYERS. It holds until the cache's storage next changes."""
@@ -42,8 +42,9 @@ class Tables:
             _own_states(cache)
         known = self._sequences.get(cache)
         if known is None or known[0] != cache.version:
-            known = self._sequences[cache] = (cache.version, *self._build(cache))
-        return address(known[1])
+            tables = self._build(cache)
+            known = self._sequences[cache] = (cache.version, address(tables[0]), tables)
+        return known[1]
 
     def _build(self, cache: SequenceCache) -> tuple[Any, Any]:
         layout = cache.layout
@@ -51,6 +52,8 @@ class Tables:
         records = np.zeros((len(layout.layers), max(1, len(cache.spans)), SPAN_WORDS), np.int64)
         for index, span in enumerate(cache.spans if layout.history else []):
             if span.block not in self._blocks:
+                if span.block.memory is not None:
+                    advise_huge_pages(address(np.asarray(span.block.memory)), span.block.memory.nbytes)
                 self._blocks[span.block] = np.array([_record(span.block.buffers[i]) for i in layout.history])
             records[list(layout.history), index] = self._blocks[span.block]
             records[:, index, Span.STOP] = span.stop

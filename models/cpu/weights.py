@@ -10,7 +10,10 @@ import numpy as np
 
 from mlxrunner.cache.storage import raw
 from mlxrunner.models.architectures import Module
-from mlxrunner.models.cpu.product import PANEL_VECTORS, UNIT_PANELS, Format
+from mlxrunner.models.cpu import packing
+from mlxrunner.models.cpu.jit import Compiler, Kernel
+from mlxrunner.models.cpu.product import PANEL_VECTORS, Format
+from mlxrunner.models.cpu.runtime import address
 
 _E2M1_HALVES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _PIECE_BYTES = 4 << 20
@@ -38,12 +41,12 @@ class Matrix:
                 self.form = Format("bfloat16", 8, module.group_size) if module.bits == 4 else Format("bfloat16")
         elif self.inputs % self.form.step_inputs:
             self.form = Format("float32")
-        self.units = -(-self.outputs // (self._columns * UNIT_PANELS))
-        self.padded_outputs = self.units * self._columns * UNIT_PANELS
+        self.panels = -(-self.outputs // self._columns)
+        self.padded_outputs = self.panels * self._columns
         self.nbytes = self.count * self.padded_outputs * (self.inputs // self.form.step_inputs) * self.form.step_bytes
 
-    def fields(self) -> list[Any]:
-        """The arrays that make up a panel, each [count, outputs, steps, elements per step]. Empties the module."""
+    def _fields(self) -> list[Any]:
+        """The arrays that make up a panel, each [count, outputs, elements]. Empties the module."""
         module, form = self._module, self.form
         arrays = {name: module.pop(name) for name in ("weight", "scales", "biases") if module.get(name) is not None}
         if "scales" not in arrays:
@@ -61,30 +64,29 @@ class Matrix:
             fields = [codes, raw(halves), raw(halves * -16)]
         else:
             fields = [raw(mx.dequantize(arrays["weight"], arrays["scales"], mode=module.mode).astype(mx.bfloat16))]
-        if form == Format("bfloat16"):
-            fields = [np.ascontiguousarray(fields[0]).view(np.uint32)]
-        return [field.reshape(self.count, self.outputs, self.inputs // form.step_inputs, -1) for field in fields]
+        return [field.reshape(self.count, self.outputs, -1) for field in fields]
 
-    def pack(self, memory: Any, workers: ThreadPoolExecutor) -> list[Any]:
+    def pack(self, memory: Any, workers: ThreadPoolExecutor, compiler: Compiler) -> list[Any]:
         """Starts filling `memory`, and returns the futures to wait for."""
-        fields, columns = self.fields(), self._columns
-        panels = memory.reshape(self.count, self.padded_outputs // columns, self.inputs // self.form.step_inputs, -1)
-        stride = max(1, _PIECE_BYTES // panels[0, 0].nbytes)
+        source = getattr(self._module, "__dict__", {}).pop("unquantized", None)
+        if source and (self._module.mode, self._module.bits, self._module.group_size) == ("affine", *self.form[1:]):
+            for name in ("weight", "scales", "biases"):
+                del self._module[name]
+            kernel: Kernel = (packing.quantize, self.form, dtype_name(source.weight.dtype))
+            fields = [raw(source.weight).reshape(self.count, self.outputs, -1)]
+        else:
+            kernel, fields = (packing.interleave, self.form), self._fields()
+        function, fields = compiler.function(kernel), [np.ascontiguousarray(field) for field in fields]
+        panels = memory.reshape(self.count, self.panels, -1)
+        stride = max(1, _PIECE_BYTES // panels[0, 0].nbytes) * self._columns
 
         def fill(matrix: int, first: int) -> None:
-            offset = 0
-            for field in fields:
-                rows = field[matrix, first * columns : (first + stride) * columns]
-                if missing := -len(rows) % columns:
-                    rows = np.pad(rows, ((0, missing), (0, 0), (0, 0)))
-                rows = rows.reshape(-1, columns, *rows.shape[1:])
-                size = rows.shape[3] * columns * rows.itemsize
-                into = panels[matrix, first : first + len(rows), :, offset : offset + size].view(rows.dtype)
-                into.reshape(*into.shape[:2], -1, columns)[:] = rows.transpose(0, 2, 3, 1)
-                offset += size
+            sizes = [min(stride, self.outputs - first), self.inputs // self.form.step_inputs]
+            places = [panels[matrix, first // self._columns], *(field[matrix, first] for field in fields)]
+            arguments = np.array([*sizes, *map(address, places)], np.int64)
+            function(address(arguments), 0, 0, 0)
 
-        firsts = range(0, -(-self.outputs // columns), stride)
-        return [workers.submit(fill, matrix, first) for matrix in range(self.count) for first in firsts]
+        return [workers.submit(fill, m, first) for m in range(self.count) for first in range(0, self.outputs, stride)]
 
 
 def _repacked(words: Any, bits: int, new_bits: int, convert: Callable[[Any], Any]) -> Any:

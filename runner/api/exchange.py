@@ -6,6 +6,7 @@ import io
 import logging
 import sys
 import zlib
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
@@ -33,6 +34,7 @@ Service = LanguageService | DecisionService
 LARGEST_BODY = 32 << 20  # after decompression
 MOST_WAITING = 256  # requests beyond those that run
 _DEEPEST_JSON = 100
+_GATHER_SECONDS = 0.016  # a stream is written once a frame at most: each write takes a core from the kernels
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {"gzip": gzip.open, "zstd": zstd.open}
 SHUTTING_DOWN = RequestError(503, "the runner is shutting down")
 
@@ -54,7 +56,11 @@ class Exchange:
     def __init__(self, service: Service, active: set["Exchange"], body: bytes) -> None:
         self.service, self.body, self._active = service, body, active
         self._sequences: list[Sequence] = []
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._events: deque[tuple[int, Event]] = deque()
+        self._arrival = asyncio.Event()
+        self._gathering = False  # text that arrives now waits for a timer rather than waking the HTTP thread
+        self._unsent: list[Any] = []
+        self._send: Send | None = None
 
     @property
     def language(self) -> LanguageService:
@@ -99,7 +105,9 @@ class Exchange:
         loop = asyncio.get_running_loop()
 
         def post(index: int, event: Event) -> None:
-            loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            self._events.append((index, event))
+            if not (self._gathering and isinstance(event, Text)):
+                loop.call_soon_threadsafe(self._arrival.set)
 
         sequences = [make(partial(post, index)) for index, make in enumerate(makers)]
         self._sequences += sequences
@@ -113,18 +121,45 @@ class Exchange:
 
     async def _follow(self, unfinished: int) -> AsyncIterator[tuple[int, Event]]:
         while unfinished:
-            index, event = await self._events.get()
+            while not self._events:
+                self._arrival.clear()
+                await self._flush()
+                if not self._events:
+                    await self._arrival.wait()
+            index, event = self._events.popleft()
+            if not self._gathering:
+                self._gathering = True
+                asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._stop_gathering)
             if isinstance(event, RequestError):
                 raise event
             unfinished -= not isinstance(event, Text)
             yield index, event
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        if self._events:
+            self._arrival.set()
+
+    async def stream(self, response: StreamingResponse, send: Send) -> None:
+        """What is ready together is written together."""
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        self._send = send
+        async for piece in response.body_iterator:
+            self._unsent.append(piece)
+        await send({"type": "http.response.body", "body": b"".join(self._unsent)})
+
+    async def _flush(self) -> None:
+        if self._send and self._unsent:
+            body, self._unsent = b"".join(self._unsent), []
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def scores(self, makers: Iterable[Callable[[Sink], Sequence]]) -> list[Scores]:
         results = {index: event async for index, event in self.submit(makers) if isinstance(event, Scores)}
         return [results[index] for index in range(len(results))]
 
     def abort(self, error: RequestError) -> None:
-        self._events.put_nowait((0, error))
+        self._events.append((0, error))
+        self._arrival.set()
 
     def close(self) -> None:
         for sequence in self._sequences:
@@ -186,7 +221,7 @@ class Endpoint:
             log.debug("its traceback", exc_info=error)
             response = self._refusal(RequestError(500, f"{type(error).__name__}: {error}"))
         await (
-            response.stream_response(send)
+            exchange.stream(response, send)
             if isinstance(response, StreamingResponse)
             else response(scope, receive, send)
         )

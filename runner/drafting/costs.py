@@ -1,6 +1,6 @@
 """What drafting costs, learned from the steps that run."""
 
-import numpy as np
+import itertools
 
 _FIRST_GUESS = 0.6  # a row adds this much of a plain step, over the sequences plus three
 _MOST_DEVIATION = 1.25  # a single slow step is more likely the machine's doing than the draft's
@@ -23,11 +23,14 @@ class StepCosts:
     def ratios(self, most: int) -> list[float]:
         """The cost of a step with 0 to `most` extra rows, in plain steps."""
         rows = sorted(self._ratios)
-        known = np.minimum.accumulate([self._ratios[n] for n in reversed(rows)])[::-1].clip(1.0)
+        known = [max(1.0, ratio) for ratio in itertools.accumulate((self._ratios[n] for n in reversed(rows)), min)][
+            ::-1
+        ]
         slope = (known[-1] - 1) / rows[-1] if rows[-1] >= 4 else self._slope
-        wanted = np.arange(most + 1)
-        ratios: list[float] = (np.interp(wanted, rows, known) + np.maximum(wanted - rows[-1], 0) * slope).tolist()
-        return ratios
+        ratios: list[float] = []
+        for (start, low), (stop, high) in itertools.pairwise(zip(rows, known)):
+            ratios += (low + (high - low) * (n - start) / (stop - start) for n in range(start, min(stop, most + 1)))
+        return ratios + [known[-1] + slope * n for n in range(most + 1 - rows[-1])]
 
     def record(self, rows: int, seconds: float) -> None:
         if not self.plain:
