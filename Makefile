@@ -36,7 +36,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,vision]"
 	$(BIN)/pip install --quiet --no-deps dflash==0.1.0  # a test reference whose MLX half needs none of its pins
 	touch $@ .venv/installed
 

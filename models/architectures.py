@@ -2,11 +2,12 @@
 
 import importlib
 import importlib.util
+import json
 import logging
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -70,8 +71,25 @@ def _classes(checkpoint: Checkpoint) -> tuple[Any, Any]:
         ) from error
 
 
+def _text_part(checkpoint: Checkpoint) -> Checkpoint:
+    """SmolVLM's is a Llama, under other names."""
+    outer = {key: value for key, value in checkpoint.config.items() if key in ("quantization", "tie_word_embeddings")}
+    config = {"model_type": "llama"} | outer | checkpoint.config["text_config"]
+
+    def read_weights() -> Weights:
+        renamed = {
+            re.sub(r"^(model\.text_model|language_model)\.", "model.", key).replace("model.lm_head", "lm_head"): array
+            for key, array in checkpoint.read_weights().items()
+        }
+        return {key: array for key, array in renamed.items() if not re.search(r"vision_model\.|connector\.", key)}
+
+    return replace(checkpoint, files={"config.json": json.dumps(config).encode()}, read_weights=read_weights)
+
+
 def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
     """The model with its weights still lazy."""
+    if checkpoint.config.get("model_type") in ("idefics3", "smolvlm"):
+        checkpoint = _text_part(checkpoint)
     model_class, args_class = _classes(checkpoint)
     config = dict(checkpoint.config)
     if checkpoint.quantization:

@@ -129,7 +129,7 @@ class DraftedModel(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.language_model, self.draft = target, draft
         # Plain attributes: Module would take containers for parameters.
-        self.__dict__.update(config=config, _taps={}, side_function=TokenFunction(self.block, 1, MOST_BLOCK_TOKENS))
+        self.__dict__.update(config=config, _taps={}, side_function=TokenFunction(self.block, (0,), MOST_BLOCK_TOKENS))
         for index in set(config["target_layer_ids"]):
             tap(target.layers[index], lambda output, index=index: self._record(index, output))  # type: ignore[misc]
 

@@ -164,7 +164,7 @@ class DecisionModel:
         parts = [Part(count, width // count, dtype) for count in (encoder["num_attention_heads"], max(1, width // 64))]
         self._layout = Layout(tuple(AttentionLayer((part, part)) for part in parts), paged=kernels)
         self.pass_tokens = max(_PASS_TOKENS["kernels" if kernels else "plain"], agent.get("max_len", 512))
-        function = TokenFunction(network, 2, self.pass_tokens)
+        function = TokenFunction(network, (0, 0), self.pass_tokens)
         self._run: Compiled
         if kernels:
             from mlxrunner.models.cpu.replay import Machine

@@ -2,14 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from mlxrunner.cache.layout import AttentionLayer, ForeignLayer, Layer, Layout, Part, RecurrentLayer, Slot
-from mlxrunner.models.architectures import Module, mlx_lm
+from mlxrunner.models.architectures import Module, mlx_lm, tap
 from mlxrunner.models.step import TokenFunction
 
 _caches = mlx_lm("models.cache")
@@ -23,8 +23,12 @@ def _flatten(caches: Iterable[Any]) -> Iterator[Any]:
 class Network:
     """An mlx-lm model, called with a flat list of layer caches."""
 
-    def __init__(self, module: Module, kv_bits: int | None = None) -> None:
-        self.module = module
+    def __init__(self, module: Module, kv_bits: int | None = None, media_width: int = 0) -> None:
+        self.module, self.media_width = module, media_width
+        self._given: Sequence[mx.array] = ()
+        if media_width:
+            table = next(inner for path, inner in module.named_modules() if path.endswith("embed_tokens"))
+            tap(table, self._replace_embeddings)
         self.side: TokenFunction | None = getattr(module, "side_function", None)  # runs on the same caches
         self._template = _caches.make_prompt_cache(module)
         used = copy.deepcopy(self._template)
@@ -38,9 +42,20 @@ class Network:
         """For a model that reaches into its caches in ways that ours do not offer."""
         self.layout = dataclasses.replace(self.layout, layers=tuple(_foreign(*pair) for pair in self._pairs))
 
-    def __call__(self, tokens: mx.array, layers: Iterable[Any]) -> mx.array:
-        logits: mx.array = self.module(tokens, cache=self._nest(self._template, iter(layers)))
+    def __call__(self, tokens: mx.array, layers: Iterable[Any], *given: mx.array) -> mx.array:
+        """`given` is nothing, or for each token whether its embedding is replaced, and by what."""
+        self._given = given
+        try:
+            logits: mx.array = self.module(tokens, cache=self._nest(self._template, iter(layers)))
+        finally:
+            self._given = ()
         return logits
+
+    def _replace_embeddings(self, looked_up: mx.array) -> mx.array:
+        if not self._given:
+            return looked_up
+        flags, vectors = self._given
+        return mx.where(flags[..., None] != 0, vectors.astype(looked_up.dtype), looked_up)
 
     def _nest(self, template: Iterable[Any], layers: Iterator[Any]) -> list[Any]:
         return [

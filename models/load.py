@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -12,6 +13,7 @@ from mlxrunner.models.architectures import build_model
 from mlxrunner.models.checkpoint import Checkpoint, LoadError
 from mlxrunner.models.dflash import with_dflash
 from mlxrunner.models.layers import Network
+from mlxrunner.models.media.prompt import media_kinds
 from mlxrunner.models.plain import PlainModel
 from mlxrunner.models.step import Model
 
@@ -59,7 +61,24 @@ def load_network(checkpoint: Checkpoint, options: LoadOptions, dflash: Checkpoin
     module = build_model(checkpoint, options.quantize)
     if dflash:
         module = with_dflash(module, checkpoint, dflash, options.quantize)
-    return Network(module, options.kv_bits)
+    return Network(module, options.kv_bits, checkpoint.setting("hidden_size") if media_kinds(checkpoint) else 0)
+
+
+def load_shard(checkpoint: Checkpoint, options: LoadOptions, group: Any) -> Network:
+    """This rank's part of each layer."""
+    prepare_process()
+    module, ranks = build_model(checkpoint, options.quantize), group.size()
+    refusal = f"{checkpoint.name} cannot be split over {ranks} ranks"
+    if not hasattr(module, "shard"):
+        raise LoadError(f"{refusal}: mlx-lm has no tensor sharding for its architecture; run it on one machine")
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        if (checkpoint.setting(key) or 0) % ranks:
+            raise LoadError(f"{refusal}: its {key} is {checkpoint.setting(key)}; use a number that divides that")
+    try:
+        module.shard(group)
+        return Network(module, options.kv_bits)
+    except ValueError as error:
+        raise LoadError(f"{refusal} ({error}); use another number") from error
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:

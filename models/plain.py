@@ -82,6 +82,8 @@ class PlainModel:
         return [results[i] if row.wanted else None for i, row in enumerate(rows)]
 
     def _can_share(self, row: Row) -> bool:
+        if row.given:
+            return False
         if self.layout.recurrent:  # a token needs the state that the token before it left
             return self.batches and len(row) == 1 and row.cache.length > 0
         return self.batches and len(row) <= _LONGEST_SHARED_ROW
@@ -98,7 +100,8 @@ class PlainModel:
             for i, layer in enumerate(cache.layout.layers)
         ]
         wanted = range(len(row) - max(row.wanted, 1), len(row))
-        return self._gather.run(self._network, _ids(row)[None], views, list(wanted))
+        given = [mx.array(array)[None] for array in row.given.spread(len(row))] if row.given else []
+        return self._gather.run(self._network, _ids(row)[None], views, list(wanted), *given)
 
     def _together(self, rows: list[Row]) -> mx.array:
         """Several sequences as [tokens, 1]."""
@@ -156,11 +159,13 @@ class _HeadGather:
             return hidden
         return hidden.flatten(0, 1)[self._wanted][None]
 
-    def run(self, network: Network, tokens: mx.array, views: list[Any], wanted: list[int]) -> mx.array:
+    def run(
+        self, network: Network, tokens: mx.array, views: list[Any], wanted: list[int], *given: mx.array
+    ) -> mx.array:
         """[wanted, vocabulary] logits; `wanted` indexes the flattened tokens."""
         self._wanted = mx.array(wanted) if self.enabled and len(wanted) < tokens.size else None
         try:
-            logits = network(tokens, views).flatten(0, 1)
+            logits = network(tokens, views, *given).flatten(0, 1)
         finally:
             self._wanted = None
         return logits if logits.shape[0] == len(wanted) else logits[mx.array(wanted)]

@@ -76,7 +76,7 @@ def plain_function(function: TokenFunction) -> Compiled:
     def run(runs: Sequence[Tokens]) -> list[mx.array]:
         backend = RaggedAttention(runs)
         layers = [TokenwiseLayer(i, backend, backend.positions) for i in range(len(runs[0].cache.layout.layers))]
-        inputs = [mx.array([[value] for run in runs for value in run.inputs[i]]) for i in range(function.input_count)]
+        inputs = [mx.array([[value] for run in runs for value in run.inputs[i]]) for i in range(len(function.widths))]
         results = function.forward(layers, backend.positions, *inputs)
         return [result.flatten(1)[mx.array(backend.wanted)] for result in results]
 

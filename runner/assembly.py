@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from mlxrunner import ranks
 from mlxrunner.cache.prefix import PrefixCache
 from mlxrunner.decoder import Decoder
 from mlxrunner.drafting.block import BlockDrafter
@@ -10,11 +11,12 @@ from mlxrunner.drafting.drafter import Drafter
 from mlxrunner.drafting.small_model import SmallModelDrafter
 from mlxrunner.drafting.speculator import Speculator
 from mlxrunner.drafting.suffix import SuffixDrafter
+from mlxrunner.media import Embedder, MediaReader
 from mlxrunner.memory import free_memory
 from mlxrunner.metrics import Metrics
 from mlxrunner.models.checkpoint import Checkpoint, LoadError
 from mlxrunner.models.dflash import is_dflash
-from mlxrunner.models.load import LoadOptions, context_length, load_model, load_network, stepper
+from mlxrunner.models.load import LoadOptions, context_length, load_model, load_network, load_shard, stepper
 from mlxrunner.models.sources import find_checkpoint
 from mlxrunner.models.vocabulary import load_tokenizer
 from mlxrunner.settings import Settings
@@ -53,20 +55,31 @@ def load_options(settings: Settings) -> LoadOptions:
     return LoadOptions(settings.quantize, settings.kv_bits, settings.prefill_chunk, settings.threads)
 
 
-def assemble(checkpoint: Checkpoint, drafts: Drafts, settings: Settings, metrics: Metrics) -> Decoder:
-    options = load_options(settings)
-    network = load_network(checkpoint, options, drafts.dflash)
-    model = stepper(network, options)
-    small = load_model(drafts.small, options) if drafts.small else None
-    weights = model.nbytes + (small.nbytes if small else 0)
+def cache_budget(settings: Settings, weights: int) -> int:
     limit = int(free_memory() * _SHARE_OF_FREE_MEMORY) if settings.memory is None else settings.memory - weights
     if limit <= 0:
         raise LoadError(f"--memory leaves no room for caches: the weights alone take {weights / 2**20:.0f}M; raise it")
+    return limit
+
+
+def assemble(
+    checkpoint: Checkpoint, drafts: Drafts, media: MediaReader, settings: Settings, metrics: Metrics
+) -> Decoder:
+    options, group = load_options(settings), ranks.launched_group()
+    if group and drafts.dflash:
+        raise LoadError("a DFlash draft cannot be used across ranks; add --no-drafting")
+    network = load_shard(checkpoint, options, group) if group else load_network(checkpoint, options, drafts.dflash)
+    model = ranks.Leader(network, options.step_tokens) if group else stepper(network, options)
+    small = load_model(drafts.small, options) if drafts.small else None
+    weights = model.nbytes + (small.nbytes if small else 0)
+    limit = cache_budget(settings, weights)
 
     # Both models cache the same tokens, so the budget is split by what a typical sequence takes in each.
     small_size, size = (m.layout.token_bytes * 4096 + m.layout.state_bytes(4096, 0) if m else 0 for m in (small, model))
     small_limit = limit * small_size // max(1, small_size + size)
-    prefix = PrefixCache(model.layout, limit - small_limit, model.step_tokens)
+    prefix = PrefixCache(model.layout, (ranks.smallest if group else int)(limit - small_limit), model.step_tokens)
+    if isinstance(model, ranks.Leader):
+        model.mirror(prefix)
     drafters: list[Drafter] = [] if settings.no_drafting else [SuffixDrafter()]
     if small and drafts.small:
         own = PrefixCache(small.layout, small_limit, small.step_tokens)
@@ -80,4 +93,5 @@ def assemble(checkpoint: Checkpoint, drafts: Drafts, settings: Settings, metrics
         weights / 2**20,
         limit / 2**20,
     )
-    return Decoder(model, prefix, settings.parallel, Speculator(drafters, rewinds=model.layout.rewinds), metrics)
+    speculator = Speculator(drafters, rewinds=model.layout.rewinds)
+    return Decoder(model, prefix, settings.parallel, speculator, Embedder(media, settings.threads), metrics)

@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--max-tokens", type=positive, metavar="N", help="most tokens in a reply")
     run.add_argument("--temperature", type=float, metavar="T", help="default: the model's, or 0.7 if it has none")
     run.add_argument("--seed", type=int, metavar="N")
+    run.add_argument("--file", type=Path, action="append", default=[], help="a picture or sound for the first message")
     run.add_argument("--grammar", type=Path, metavar="FILE", help="a GBNF grammar that replies must follow")
 
     serve = commands.add_parser("serve", help="serve HTTP; prints its port as a JSON line once ready")
@@ -95,7 +96,9 @@ def main() -> None:
             _serve(arguments, settings)
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         logging.getLogger(__name__).debug("its traceback", exc_info=True)
         # Ollama shows its user what follows "Error:" on the line.
         print("Error:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr, flush=True)

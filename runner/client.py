@@ -1,8 +1,10 @@
 """A client that spawns and supervises a runner, or connects to one. It imports only the standard library."""
 
+import base64
 import contextlib
 import http.client
 import json
+import mimetypes
 import os
 import socket
 import subprocess
@@ -106,8 +108,12 @@ class Runner:
         return "".join(self.stream(prompt, **options))
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
-        """`options` are those of /completion, and `grammar_file`. Closing the iterator cancels the generation."""
-        for line in self._generation("/completion", {"prompt": prompt, **options}):
+        """`options` are those of /completion, `grammar_file`, and `files` for the prompt's `[img-N]` markers.
+
+        Closing the iterator cancels the generation.
+        """
+        media = [{"kind": kind, "data": data} for kind, data in map(_media_file, options.pop("files", ()))]
+        for line in self._generation("/completion", {"prompt": prompt, "media": media, **options}):
             if line["content"]:
                 yield line["content"]
 
@@ -117,7 +123,8 @@ class Runner:
         return Reply("".join(p.content for p in pieces), "".join(p.reasoning for p in pieces), calls)
 
     def stream_chat(self, messages: Sequence[Message], **options: Any) -> Iterator[Reply]:
-        """`options` are those of /v1/chat/completions, and `grammar_file`."""
+        """`options` are those of /v1/chat/completions, and `grammar_file`. A message may list `files` of media."""
+        messages = list(map(_with_files, messages))
         for choice in self._generation("/v1/chat/completions", {"messages": messages, **options, "stream": True}):
             delta = choice["delta"]
             if (
@@ -127,14 +134,15 @@ class Runner:
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> str:
         """`options`: tools, enable_thinking, add_generation_prompt."""
-        return str(self._call("/v1/template", {"messages": messages, **options})["prompt"])
+        return str(self._call("/v1/template", {"messages": list(map(_with_files, messages)), **options})["prompt"])
 
     def score(self, prompt: str, candidates: Sequence[str]) -> list[float]:
         """The log-probability of each candidate as the prompt's continuation."""
         return list(self._call("/v1/score", {"rows": [{"prompt": prompt, "candidates": candidates}]})["logits"][0])
 
     def decide(self, state: Any, questions: Mapping[str, Any], **options: Any) -> dict[str, Any]:
-        """The answers to /v1/systemone questions, by name."""
+        """The answers to /v1/systemone questions, by name. `files` are pictures that go with the state."""
+        options.setdefault("images", [_media_file(path)[1] for path in options.pop("files", ())])
         return dict(self._call("/v1/systemone", {"state": state, "questions": questions, **options})["answers"])
 
     def save_cache(self, name: str, prompt: str) -> int:
@@ -221,6 +229,26 @@ class Runner:
 
     def _died(self) -> RunnerDied | None:
         return self._child.death(wait=1.0) if self._child else None
+
+
+def _media_file(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """The file's kind, and its bytes in base64."""
+    kind = "audio" if (mimetypes.guess_type(path)[0] or "").startswith("audio/") else "image"
+    return kind, base64.b64encode(Path(path).expanduser().read_bytes()).decode()
+
+
+def _with_files(message: Message) -> Message:
+    if not message.get("files"):
+        return message
+    parts = [
+        {"type": "input_audio", "input_audio": {"data": data}}
+        if kind == "audio"
+        else {"type": "image_url", "image_url": {"url": data}}
+        for kind, data in map(_media_file, message["files"])
+    ]
+    content = message.get("content", "")
+    content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {key: value for key, value in message.items() if key != "files"} | {"content": [*parts, *content]}
 
 
 def _profile(line: Mapping[str, Any], first_token_time: float) -> Profile:

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlxrunner.cache.prefix import PrefixCache
 from mlxrunner.drafting.speculator import Speculator
 from mlxrunner.generation import Generation
+from mlxrunner.media import Embedder
 from mlxrunner.metrics import Metrics
 from mlxrunner.models.step import Array, Model, Row
 from mlxrunner.request import RequestError
@@ -23,9 +24,15 @@ _STEPS_BETWEEN_CLEARS = 256
 
 class Decoder:
     def __init__(
-        self, model: Model, prefix: PrefixCache, parallel: int, speculator: Speculator, metrics: Metrics
+        self,
+        model: Model,
+        prefix: PrefixCache,
+        parallel: int,
+        speculator: Speculator,
+        embedder: Embedder,
+        metrics: Metrics,
     ) -> None:
-        self.model, self.prefix, self.speculator = model, prefix, speculator
+        self.model, self.prefix, self.speculator, self._embedder = model, prefix, speculator, embedder
         self.scheduler = Scheduler(prefix, parallel, model.step_tokens)
         self._metrics = metrics
         self._flight: list[tuple[Sequence, list[Array]]] = []  # queued on the device and not yet read
@@ -37,7 +44,7 @@ class Decoder:
 
     @property
     def nbytes(self) -> int:
-        return self.model.nbytes + self.speculator.nbytes + self.prefix.ledger.used
+        return self.model.nbytes + self.speculator.nbytes + self._embedder.nbytes + self.prefix.ledger.used
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
@@ -46,6 +53,7 @@ class Decoder:
         """Forgets earlier requests. Those that are running go on, and leave nothing behind."""
         self.prefix.reset()
         self.speculator.reset()
+        self._embedder.reset()
         mx.clear_cache()
 
     def step(self) -> None:
@@ -73,7 +81,7 @@ class Decoder:
 
     def _run(self, feeds: list[Feed], prefills: bool) -> None:
         """Queues a step, and only then waits for the tokens of the step before it."""
-        rows = [_row(*feed) for feed in feeds]
+        rows = [_row(*feed, self._embedder) for feed in feeds]
         logits = self.model.step(rows) if rows else []
         if any(isinstance(s, Generation) and s.request.guides for s, _ in self._flight):
             mx.async_eval(logits)  # the device works on while a grammar catches up
@@ -138,13 +146,14 @@ class Decoder:
             mx.clear_cache()
 
 
-def _row(sequence: Sequence, size: int) -> Row:
+def _row(sequence: Sequence, size: int, embedder: Embedder) -> Row:
     done = sequence.cache.length
     if sequence.in_flight is not None:
         return Row(sequence.cache, sequence.in_flight, 1)
     draft = sequence.draft if isinstance(sequence, Generation) else []
     wanted = max(0, done + size - sequence.first_read)
-    return Row(sequence.cache, sequence.tokens[done : done + size] + draft, wanted + len(draft))
+    given = embedder.given(sequence.media, done, done + size)
+    return Row(sequence.cache, sequence.tokens[done : done + size] + draft, wanted + len(draft), given)
 
 
 def _fail(sequence: Sequence, error: Exception) -> None:

@@ -42,7 +42,7 @@ class Engine(Generic[W]):
         self.worker: W | None = None  # other threads may read counts from it, and nothing else
         self.alive = True
         self._load, self._on_death = load, on_death
-        self._inbox: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._main, name="generation", daemon=True)
         self._thread.start()
 
@@ -53,10 +53,6 @@ class Engine(Generic[W]):
     def unload(self) -> "Future[None]":
         """Frees the model once the work sent before this has ended. Work sent after it loads the model again."""
         return self._send(None, False)
-
-    def close(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
 
     def _send(self, action: Callable[[W], Any] | None, needs_model: bool) -> "Future[Any]":
         if not self.alive:
@@ -81,8 +77,7 @@ class Engine(Generic[W]):
     def _serve(self) -> None:
         while True:
             while not self._inbox.empty() or not self._busy:
-                if (command := self._inbox.get()) is None:
-                    return
+                command = self._inbox.get()
                 while command.action is None and self._busy:
                     self._step()
                 self._obey(command)

@@ -52,7 +52,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, *, keep: bool = True) -> None:
         if keep:
-            self._store.keep(sequence.tokens, sequence.cache, closing=True)
+            self._store.keep(sequence.keys, sequence.cache, closing=True)
         sequence.cache = None
         self.running.remove(sequence)
 
@@ -69,7 +69,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.cache.length in sequence.marks:
                 sequence.marks.remove(sequence.cache.length)
-                self._store.keep(sequence.tokens, sequence.cache)
+                self._store.keep(sequence.keys, sequence.cache)
         for sequence in list(self.running):
             self._grow(sequence)
         self._admit()
@@ -121,7 +121,7 @@ class Scheduler:
                 )
 
     def _start(self, sequence: Sequence) -> bool:
-        reusable = sequence.tokens[: sequence.first_read]
+        reusable = sequence.keys[: sequence.first_read]
         known = self._store.match(reusable).known
         cache = self._store.open(reusable)
         if not self._store.reserve(cache, sequence.length):
@@ -144,8 +144,8 @@ class Scheduler:
 
     def _follows_another(self, sequence: Sequence) -> bool:
         """Whether to wait for a running sequence that is computing this one's prefix. What is computed gets stored."""
-        reusable = sequence.tokens[: sequence.first_read]
-        shared = [(common_length(reusable, other.tokens), other) for other in self.running if not other.cancelled]
+        reusable = sequence.keys[: sequence.first_read]
+        shared = [(common_length(reusable, other.keys), other) for other in self.running if not other.cancelled]
         shared = [(length, other) for length, other in shared if length >= _WORTH_SHARING]
         if not shared:
             return False
@@ -158,6 +158,6 @@ class Scheduler:
                     leader.marks.add(length)
                 return True
             if not self._store.needs_snapshots:
-                self._store.keep(leader.tokens, leader.cache)
+                self._store.keep(leader.keys, leader.cache)
                 break
         return False

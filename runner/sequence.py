@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+from mlxrunner.models.media.prompt import media_of
 from mlxrunner.request import Event, Sink
 
 
@@ -11,6 +12,7 @@ class Sequence(ABC):
     def __init__(self, tokens: list[int], sink: Sink) -> None:
         self.tokens = list(tokens)
         self.prompt_length = len(tokens)
+        self.media = media_of(tokens)
         self.sink = sink
         self.arrived = time.perf_counter_ns()
         self.cancelled = False  # the only field that another thread writes
@@ -26,6 +28,14 @@ class Sequence(ABC):
     @property
     def length(self) -> int:
         return len(self.tokens) + (self.in_flight is not None)
+
+    @property
+    def keys(self) -> list[int]:
+        """The tokens as the prefix cache knows them: a medium's first position stands for its content."""
+        keys = self.tokens.copy() if self.media else self.tokens
+        for position, medium in self.media.items():
+            keys[position] = medium.digest
+        return keys
 
     @property
     def pending(self) -> int:

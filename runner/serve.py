@@ -7,13 +7,18 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import uvicorn
 
+from mlxrunner import ranks
 from mlxrunner.api.app import create_app, is_loopback
 from mlxrunner.api.exchange import SHUTTING_DOWN, Exchange, Service
+from mlxrunner.assembly import cache_budget, load_options
+from mlxrunner.engine import Engine
 from mlxrunner.models.laya import AGENT_CONFIG
 from mlxrunner.models.sources import find_checkpoint
 from mlxrunner.request import RequestError
@@ -73,11 +78,21 @@ def open_service(
     return LanguageService(checkpoint, settings, on_death, download=download)
 
 
+def _keep_in_touch(engine: Engine[Any]) -> None:
+    while engine.alive:
+        time.sleep(ranks.IDLE_SECONDS)
+        engine.call(lambda decoder: decoder.busy or decoder.model.idle()).exception()
+
+
 def serve(model: str, port: int, settings: Settings, *, download: bool) -> NoReturn:
     if not is_loopback(settings.host) and not settings.api_key:
         raise ValueError(f"listening on {settings.host} needs --api-key, or MLXRUNNER_API_KEY")
+    if (group := ranks.launched_group()) and group.rank():
+        ranks.follow(find_checkpoint(model, download=download), load_options(settings), partial(cache_budget, settings))
     listener, process = _bind(settings.host, port), _Process()
     service = open_service(model, settings, process.died, download=download)
+    if group:
+        threading.Thread(target=_keep_in_touch, args=[service.engine], daemon=True).start()
     config = uvicorn.Config(
         create_app(service, process.active),
         lifespan="off",

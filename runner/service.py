@@ -1,12 +1,14 @@
 """A model as the HTTP side sees it: what is needed to check a request, and the engine to send it to."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mlxrunner.assembly import assemble, find_drafts
 from mlxrunner.engine import Engine
+from mlxrunner.media import Attachment, MediaReader
 from mlxrunner.metrics import Metrics
 from mlxrunner.models.checkpoint import Checkpoint
 from mlxrunner.models.load import context_length
@@ -31,7 +33,8 @@ class LanguageService:
         self.generation_config = checkpoint.json("generation_config.json")
         self.context = context_length(checkpoint, settings.context)
         self._drafts = drafts = find_drafts(checkpoint, self.tokenizer, settings, download=download)
-        self.engine = Engine(lambda: assemble(checkpoint, drafts, settings, self.metrics), on_death)
+        self.media = MediaReader(checkpoint)
+        self.engine = Engine(lambda: assemble(checkpoint, drafts, self.media, settings, self.metrics), on_death)
         self.vocab_size: int = self.engine.call(lambda decoder: decoder.model.vocab_size).result()
 
     @property
@@ -41,6 +44,12 @@ class LanguageService:
                 400, f"{self.checkpoint.name} has no chat template; start the runner with --chat-template FILE"
             )
         return self.vocabulary.template
+
+    def content(self, given: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
+        """A message's content as this model's template expects it: in parts if the model takes media."""
+        if self.media.kinds and re.search("image|audio", self.template.source):
+            return [{"type": "text", "text": given}] if isinstance(given, str) else given
+        return given if isinstance(given, str) else "\n".join(part.get("text", "") for part in given)
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any], *, shielded: bool = True) -> str:
         """A shielded prompt is for `encode`: control tokens that the messages spell will stay text."""
@@ -64,11 +73,22 @@ class LanguageService:
         parts = f"{self.checkpoint.digest} {self.settings.quantize or 0} {self.settings.kv_bits or 0} {dflash}"
         return hashlib.sha256(parts.encode()).hexdigest()
 
-    def encode(self, text: str, field: str, *, bos: bool = False, shielded: bool = False, spare: int = 0) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        field: str,
+        *,
+        bos: bool = False,
+        shielded: bool = False,
+        spare: int = 0,
+        media: Sequence[Attachment] = (),
+    ) -> list[int]:
         """A prompt's tokens, checked. `spare` tokens of the context must be left after it."""
         if len(text) > self.context and (fewest := self.tokenizer.fewest_tokens(text)) > self.context:
             raise self._too_long(f"at least {fewest}", field)
         tokens = self.tokenizer.encode_shielded(text) if shielded else self.tokenizer.encode(text, bos=bos)
+        if media:
+            tokens = self.media.place(tokens, media, self.tokenizer)
         return self.checked(tokens if text else [], field, spare=spare)
 
     def checked(self, tokens: list[int], field: str, *, spare: int = 0) -> list[int]:

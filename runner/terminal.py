@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from mlxrunner.client import Reply, Runner, RunnerError
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
     }
     prompt = arguments.prompt if arguments.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
     with Runner.spawn(arguments.model, show_log=settings.verbose, **dataclasses.asdict(settings)) as runner:
-        conversation = _Conversation(runner, options, arguments.max_tokens)
+        conversation = _Conversation(runner, options, arguments.max_tokens, arguments.file)
         if prompt is not None:
             return conversation.say(prompt)
         with contextlib.suppress(ImportError):
@@ -39,9 +40,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> None:
 
 
 class _Conversation:
-    def __init__(self, runner: Runner, options: dict[str, Any], max_tokens: int | None) -> None:
-        self._runner, self._options, self._max_tokens = runner, options, max_tokens
-        self._messages: list[dict[str, str]] = []
+    def __init__(self, runner: Runner, options: dict[str, Any], max_tokens: int | None, files: list[Path]) -> None:
+        self._runner, self._options, self._max_tokens, self._files = runner, options, max_tokens, files
+        self._messages: list[dict[str, Any]] = []
         try:
             runner.apply_chat_template([{"role": "user", "content": "Hello"}])
             self._chats = True
@@ -51,13 +52,16 @@ class _Conversation:
             print("This model has no chat template, so it continues your text as it is.", file=sys.stderr)
             self._chats = False
 
-    def _pieces(self, messages: list[dict[str, str]]) -> Iterator[Reply]:
+    def _pieces(self, messages: list[dict[str, Any]]) -> Iterator[Reply]:
         if self._chats:
             return self._runner.stream_chat(messages, max_tokens=self._max_tokens, **self._options)
-        return map(Reply, self._runner.stream(messages[-1]["content"], num_predict=self._max_tokens, **self._options))
+        files = messages[-1].get("files", [])
+        prompt = "".join(f"[img-{i}]" for i in range(len(files))) + messages[-1]["content"]
+        return map(Reply, self._runner.stream(prompt, files=files, num_predict=self._max_tokens, **self._options))
 
     def say(self, text: str) -> None:
-        messages, reply = [*self._messages, {"role": "user", "content": text}], ""
+        files = {"files": self._files} if self._files and not self._messages else {}
+        messages, reply = [*self._messages, {"role": "user", "content": text, **files}], ""
         for piece in self._pieces(messages):
             print(piece.reasoning, end="", file=sys.stderr, flush=True)
             print(piece.content, end="", flush=True)

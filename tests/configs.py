@@ -55,7 +55,7 @@ REQUIRED = {
     "scoring_func": "sigmoid",
 }
 _ROPE = {"rope_theta": 10000.0, "rope_type": "default"}
-_BY_KIND = {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}, "layer_types": MIXED}
+BY_KIND = {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}, "layer_types": MIXED}
 _SCALED = {"rope_parameters": _ROPE | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 8}}
 _KDA = {"linear_attn_config": {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4, "kda_layers": [1, 3]}}
 _HYBRID = {"full_attention_interval": 2}
@@ -97,7 +97,7 @@ PARTICULAR = {
     "llama4_text": {"no_rope_layers": [1, 1, 1, 0]},
     "longcat_flash": {"attention_method": "MLA", "zero_expert_type": "identity"},
     "mamba2": {"time_step_limit": [0.001, 100.0]},
-    "mellum": _BY_KIND,
+    "mellum": BY_KIND,
     "mimo_v2_flash": {
         **{"hybrid_layer_pattern": [0, 1, 0, 1], "moe_layer_freq": [0, 1, 1, 1]},
         **{"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": False},
@@ -124,7 +124,7 @@ PARTICULAR = {
     "qwen3_next": _HYBRID,
     "recurrent_gemma": {"logits_soft_cap": 30.0, "block_types": ["recurrent", "attention"], "num_key_value_heads": 1},
     "seed_oss": {"tie_word_embeddings": False},
-    "spark2_5": _BY_KIND,
+    "spark2_5": BY_KIND,
     "step3p5": {"moe_top_k": 2},
 }
 # Wrappers, and the architecture of the text model inside each.

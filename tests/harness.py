@@ -8,6 +8,7 @@ import httpx
 from mlxrunner.assembly import assemble, find_drafts
 from mlxrunner.client import Runner
 from mlxrunner.generation import Generation
+from mlxrunner.media import MediaReader
 from mlxrunner.metrics import Metrics
 from mlxrunner.models.sources import find_checkpoint
 from mlxrunner.models.vocabulary import load_vocabulary
@@ -46,7 +47,7 @@ class Local:
         vocabulary = load_vocabulary(checkpoint)
         self.vocabulary = vocabulary if ends else type(vocabulary)(vocabulary.tokenizer, None, frozenset())
         drafts = find_drafts(checkpoint, vocabulary.tokenizer, settings, download=False)
-        self.decoder = assemble(checkpoint, drafts, settings, Metrics())
+        self.decoder = assemble(checkpoint, drafts, MediaReader(checkpoint), settings, Metrics())
 
     def add(self, prompt, count=12, *, stops=(), top=None, guides=(), **sampling):
         job = Job(Completion(prompt, count, Sampling(**sampling), stops, top, guides), self.vocabulary)

@@ -17,6 +17,7 @@ import pytest
 
 from mlxrunner.client import Runner, RunnerDied, RunnerError
 from tests.harness import Server, eventually
+from tests.soak import soak
 
 ROOT = Path(__file__).parent.parent
 MLXRUNNER = [sys.executable, "-m", "mlxrunner"]
@@ -147,3 +148,8 @@ def test_it_generates_when_installed_outside_the_checkout(source, tiny, tmp_path
             assert Runner.connect(json.loads(process.stdout.readline())["url"]).generate("x", num_predict=8)
         finally:
             process.terminate()
+
+
+def test_a_short_soak(tiny, tmp_path):
+    kinds, _ = soak(tiny("qwen3_5"), 200, tmp_path)
+    assert kinds.total() == 200

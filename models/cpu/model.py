@@ -34,14 +34,15 @@ class KernelModel:
     pipelines = False
 
     def __init__(self, network: Network, step_tokens: int, threads: int | None) -> None:
-        def forward(caches: list[Any], _position: mx.array, token: mx.array) -> list[mx.array]:
-            return [network(token, caches)]
+        def forward(caches: list[Any], _position: mx.array, token: mx.array, *given: mx.array) -> list[mx.array]:
+            return [network(token, caches, *given)]
 
         self.layout = kernel_layout(network.layout)
         self.vocab_size = network.vocab_size
         self.step_tokens = min(step_tokens, _PASS_TOKENS)
         machine = Machine(threads)
-        functions = [TokenFunction(forward, 1, _PASS_TOKENS), *filter(None, [network.side])]
+        widths = (0, 0, network.media_width) if network.media_width else (0,)
+        functions = [TokenFunction(forward, widths, _PASS_TOKENS), *filter(None, [network.side])]
         self._replay, *others = machine.compile(network.module, self.layout.layers, functions)
         self.side: Compiled | None = others[0] if others else None
         self.nbytes, self.description = machine.nbytes, machine.description
@@ -66,15 +67,14 @@ def _passes(rows: list[Row]) -> list[list[tuple[int, Tokens]]]:
     passes: list[list[tuple[int, Tokens]]] = []
     room = 0
     for index, row in enumerate(rows):
-        done = 0
+        done, inputs = 0, [row.tokens, *(row.given.spread(len(row)) if row.given else ([0] * len(row), None))]
         while done < len(row):
             if not room:
                 passes.append([])
                 room = _PASS_TOKENS
             count = min(room, len(row) - done)
             wanted = range(max(0, len(row) - row.wanted - done), count)
-            passes[-1].append(
-                (index, Tokens(row.cache, row.cache.length + done, [row.tokens[done : done + count]], wanted))
-            )
+            own = [None if values is None else values[done : done + count] for values in inputs]
+            passes[-1].append((index, Tokens(row.cache, row.cache.length + done, own, wanted)))
             done, room = done + count, room - count
     return passes

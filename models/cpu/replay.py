@@ -51,19 +51,20 @@ class Machine:
     def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
         """Packs the weights that the functions use, emptying their modules unless it raises Unsupported."""
         lowered = []
-        for forward, input_count, most_tokens in functions:
-            inputs = [mx.array([0]), *(mx.array([[0]]) for _ in range(input_count))]
+        for forward, widths, most_tokens in functions:
+            inputs = [mx.array([0]), *(mx.zeros((1, 1, width)) if width else mx.array([[0]]) for width in widths)]
             trace = trace_token(model, layers, forward, inputs)
             lowered.append(Lowering(trace, layers, self.compiler.target.lanes, most_tokens, self._matrices))
         self._pack()
         replays = [Replay(self, each) for each in lowered]
-        self.nbytes = sum(matrix.nbytes for matrix in self._packed) + sum(replay.nbytes for replay in replays)
+        self.nbytes += sum(replay.nbytes for replay in replays)
         return replays
 
     def _pack(self) -> None:
         waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
         sizes = [-(-matrix.nbytes // 64) * 64 for matrix in waiting]
         memory = allocate(sum(sizes))
+        self.nbytes += len(memory)
         cache_limit = mx.set_cache_limit(_REUSED_BYTES)
         with ThreadPoolExecutor(self.pool.threads) as workers:
             running: list[Any] = []
@@ -94,7 +95,7 @@ class Replay:
             machine.pool.threads,
         )
         self.nbytes = program.nbytes
-        self._inputs = [program.rows_of(tensor)[:, 0] for tensor in lowered.inputs]  # positions first
+        self._inputs = [program.rows_of(t) if t.is_float else program.rows_of(t)[:, 0] for t in lowered.inputs]
         self._results = list(map(program.rows_of, lowered.results))
         self._step = np.zeros(len(Step), np.int64)
         self._order, self._runs = np.zeros(self.rows, np.int64), np.zeros(self.rows * len(Run), np.int64)
@@ -115,7 +116,8 @@ class Replay:
             rows = [own[token] if token in own else next(late) for token in range(run.size)]
             self._order[taken : taken + run.size] = rows
             for memory, values in zip(self._inputs, (range(run.position, run.position + run.size), *run.inputs)):
-                memory[rows if run.size > 1 else rows[0]] = values if run.size > 1 else values[0]
+                if values is not None:
+                    memory[rows if run.size > 1 else rows[0]] = values if run.size > 1 else values[0]
             records += run.size, run.position, self._order_at + 8 * taken, self._machine.tables.layers(run.cache)
             taken += run.size
         self._runs[: len(records)] = records

@@ -1,6 +1,7 @@
 """POST /completion, as every generation of Ollama parent speaks it."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from mlxrunner.api import options
 from mlxrunner.api.exchange import Exchange
 from mlxrunner.api.fields import Fields
 from mlxrunner.generation import Generation
+from mlxrunner.media import MOST_MEDIA, Attachment
 from mlxrunner.request import Completion, Done, Event, Guide, RequestError, Sampling, Text
 from mlxrunner.service import LanguageService
 
@@ -29,8 +31,6 @@ _ALSO_WITHOUT_UNDERSCORES = (
 
 def _parse(exchange: Exchange) -> Completion:
     service, fields = exchange.language, exchange.fields(any_case=True)
-    if fields.get("media") or fields.get("images"):
-        raise RequestError(400, "this runner takes text only: it cannot read images or audio", "media")
     # A parent leaves out every zero; a person leaves out what they do not care about.
     from_parent = "Prompt" in fields.raw
     beside = {key: value for key, value in fields.raw.items() if not from_parent}  # options also work at the top level
@@ -41,11 +41,35 @@ def _parse(exchange: Exchange) -> Completion:
     sampling = options.read_sampling(given, defaults, service, repeat_window=window, presence_window=window)
     top = fields.integer("toplogprobs" if "toplogprobs" in fields else "top_logprobs", 0, 0, options.MOST_TOP_LOGPROBS)
     limit, stops = given.integer("num_predict", 0), options.read_stops(given)
-    prompt = service.encode(fields.string("prompt"), "prompt", bos=True, spare=1)
+    text, media = _marked(fields, service)
+    prompt = service.encode(text, "prompt", bos=True, spare=1, media=media)
     top_logprobs = top if fields.flag("logprobs", top > 0) else None
     return Completion(
         prompt, options.token_limit(limit, prompt, service), sampling, stops, top_logprobs, _guides(fields, service)
     )
+
+
+def _marked(fields: Fields, service: LanguageService) -> tuple[str, list[Attachment]]:
+    """The prompt with the model's own marker for each `[img-N]`, and the media in that order."""
+    by_tag, placed = {}, []
+    for index, entry in enumerate(
+        fields.children("images" if "images" in fields else "media", MOST_MEDIA, required=False)
+    ):
+        if (kind := entry.string("kind", "") or "image") not in ("image", "audio"):
+            raise entry.error("kind", "must be image or audio")
+        attachment = Attachment("audio" if kind == "audio" else "image", entry.string("data"), entry.name("data"))
+        by_tag[f"[img-{entry.integer('id', index, 0)}]"] = attachment
+        service.media.marker(attachment)
+    if missing := next((tag for tag in by_tag if tag not in fields.string("prompt")), None):
+        raise fields.error("prompt", f"lacks {missing}, which says where that medium goes")
+
+    def mark(match: re.Match[str]) -> str:
+        if match[0] not in by_tag:
+            return match[0]
+        placed.append(by_tag[match[0]])
+        return service.media.marker(placed[-1])
+
+    return re.sub(r"\[img-\d+\]", mark, fields.string("prompt")), placed
 
 
 def _guides(fields: Fields, service: LanguageService) -> list[Guide]:

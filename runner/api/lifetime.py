@@ -11,6 +11,7 @@ from mlxrunner.api.exchange import Exchange, json_response
 from mlxrunner.cache.saved import SavedCache, SavedCacheError
 from mlxrunner.decoder import Decoder
 from mlxrunner.models.checkpoint import LoadError
+from mlxrunner.ranks import launched_group
 from mlxrunner.readout import Readout
 from mlxrunner.request import RequestError
 
@@ -26,7 +27,13 @@ def _reported(action: Callable[..., T], *args: Any) -> T:
         raise RequestError(409, str(error)) from error
 
 
+def _alone(what: str) -> None:
+    if launched_group():
+        raise RequestError(501, f"{what} is not supported when the model is split across ranks")
+
+
 async def _named(exchange: Exchange) -> tuple[SavedCache, str]:
+    _alone("saving or loading a cache")
     service = exchange.language
     saved = _reported(SavedCache, service.settings.saved_caches, exchange.fields().string("name"))
     return saved, await asyncio.to_thread(_reported, lambda: service.identity)
@@ -57,5 +64,6 @@ async def reset(exchange: Exchange) -> Response:
 
 
 async def unload(exchange: Exchange) -> Response:
+    _alone("unloading")
     await asyncio.wrap_future(exchange.service.engine.unload())
     return json_response({"ok": True})

@@ -17,6 +17,7 @@ from mlxrunner.chat.reply import Piece, ReplySplitter
 from mlxrunner.chat.thinking import Thinking, ThinkingBudget, find_thinking
 from mlxrunner.chat.tools import ToolCall, ToolFormat, call_schema, forced_format, tool_format
 from mlxrunner.generation import Generation
+from mlxrunner.media import Attachment
 from mlxrunner.request import Completion, Done, Event, Guide, Text
 from mlxrunner.service import LanguageService
 
@@ -24,17 +25,26 @@ MOST_MESSAGES, MOST_TOOLS = 20_000, 512
 _RESERVED_VARIABLES = ("messages", "tools", "self")
 
 
-def _message(fields: Fields, template: str) -> dict[str, Any]:
+def _part(part: Fields, service: LanguageService, media: list[Attachment]) -> dict[str, str]:
+    kind = part.string("type")
+    if kind == "text":
+        return {"type": "text", "text": part.string("text")}
+    if kind not in ("image_url", "input_audio"):
+        raise part.error("type", "must be text, image_url or input_audio")
+    source, key = part.child(kind, required=True), "url" if kind == "image_url" else "data"
+    media.append(Attachment("image" if kind == "image_url" else "audio", source.string(key), source.name(key)))
+    service.media.marker(media[-1])
+    return {"type": media[-1].kind}
+
+
+def _message(fields: Fields, service: LanguageService, media: list[Attachment]) -> dict[str, Any]:
     role = fields.string("role")
-    message: dict[str, Any] = fields.raw | {"role": "system" if role == "developer" and role not in template else role}
+    known = role != "developer" or role in service.template.source
+    message: dict[str, Any] = fields.raw | {"role": role if known else "system"}
     content = fields.get("content", str, list, default="")
     if isinstance(content, list):
-        parts = list(fields.children("content", MOST_MESSAGES, required=False))
-        for part in parts:
-            if part.string("type") != "text":
-                raise part.error("type", "must be text: this runner cannot read images, audio or files")
-        content = "\n".join(part.string("text") for part in parts)
-    message["content"] = content
+        content = [_part(part, service, media) for part in fields.children("content", MOST_MESSAGES, required=False)]
+    message["content"] = service.content(content)
     message.pop("tool_calls", None)
     for call in fields.children("tool_calls", MOST_TOOLS, required=False):
         function = call.child("function", required=True)
@@ -56,9 +66,12 @@ def _tools(fields: Fields) -> list[Any]:
     return [tool.raw for tool in tools]
 
 
-def _template_arguments(fields: Fields, service: LanguageService) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def _template_arguments(
+    fields: Fields, service: LanguageService
+) -> tuple[list[dict[str, Any]], dict[str, Any], list[Attachment]]:
     source = service.template.source
-    messages = [_message(message, source) for message in fields.children("messages", MOST_MESSAGES)]
+    media: list[Attachment] = []
+    messages = [_message(message, service, media) for message in fields.children("messages", MOST_MESSAGES)]
     variables = dict(fields.child("chat_template_kwargs").raw)
     if reserved := next((name for name in _RESERVED_VARIABLES if name in variables), None):
         raise fields.error("chat_template_kwargs", f"may not set {reserved}")
@@ -71,7 +84,7 @@ def _template_arguments(fields: Fields, service: LanguageService) -> tuple[list[
                 "tools", "cannot be shown to this model: its chat template has no place for them; see --chat-template"
             )
         variables["tools"] = tools
-    return messages, variables
+    return messages, variables, media
 
 
 @dataclass
@@ -134,12 +147,12 @@ def _guides(fields: Fields, service: LanguageService, chat: _Chat) -> list[Guide
 
 
 def _parse(fields: Fields, service: LanguageService) -> tuple[list[Completion], _Chat]:
-    messages, variables = _template_arguments(fields, service)
+    messages, variables, media = _template_arguments(fields, service)
     samplings, stops = openai.samplings(fields, service), options.read_stops(fields)
     top = fields.integer("top_logprobs", 0, 0, options.MOST_TOP_LOGPROBS)
     limit = fields.integer("max_completion_tokens", fields.integer("max_tokens", 0, 1), 1)
     text = service.chat_prompt(messages, variables)
-    prompt = service.encode(text, "messages", shielded=True, spare=1)
+    prompt = service.encode(text, "messages", shielded=True, spare=1, media=media)
     chat = _Chat(find_thinking(service.tokenizer, service.template.source, text))
     _read_tool_choice(fields, service, chat)
     limit, top_logprobs = options.token_limit(limit, prompt, service), top if fields.flag("logprobs", top > 0) else None
@@ -229,5 +242,5 @@ def _merged(chunks: list[dict[str, Any]]) -> dict[str, Any]:
 
 async def template(exchange: Exchange) -> Response:
     service = exchange.language
-    messages, variables = _template_arguments(exchange.fields(), service)
+    messages, variables, _ = await asyncio.to_thread(_template_arguments, exchange.fields(), service)
     return json_response({"prompt": await asyncio.to_thread(service.chat_prompt, messages, variables, shielded=False)})

@@ -8,8 +8,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from mlxrunner.api.exchange import Exchange, json_response
+from mlxrunner.api.exchange import LARGEST_BODY, Exchange, json_response
 from mlxrunner.api.fields import Fields
+from mlxrunner.media import MOST_MEDIA, Attachment
 from mlxrunner.models.laya import Verdict
 from mlxrunner.readout import Readout
 from mlxrunner.request import RequestError
@@ -55,9 +56,8 @@ def _question(name: str, fields: Fields) -> Question:
 
 
 def _state(fields: Fields) -> Any:
-    for key in ("images", "assets"):
-        if fields.get(key):
-            raise fields.error(key, "cannot be read: this runner takes text only")
+    if fields.get("assets"):
+        raise fields.error("assets", "is not supported; send pictures as base64 in images")
     return fields.get("state", str, dict, list, required=True)
 
 
@@ -69,7 +69,9 @@ def _letter_readout(exchange: Exchange, fields: Fields) -> LetterReadout:
         fields.integer("permutations", 1, 1, MOST_PERMUTATIONS),
         fields.number("temperature", 1, 0.01, 100),
     )
-    return LetterReadout(exchange.language, _state(fields), options)
+    images = fields.strings("images", MOST_MEDIA, LARGEST_BODY)
+    media = [Attachment("image", image, f"images[{i}]") for i, image in enumerate(images)]
+    return LetterReadout(exchange.language, _state(fields), media, options)
 
 
 async def _by_letters(exchange: Exchange, fields: Fields, questions: list[Question]) -> dict[str, Any]:
@@ -93,8 +95,8 @@ async def _by_letters(exchange: Exchange, fields: Fields, questions: list[Questi
 async def _by_decision_model(
     exchange: Exchange, service: DecisionService, fields: Fields, questions: list[Question]
 ) -> dict[str, Any]:
-    for key in ("letter_prefix", "assistant_prefix", "permutations", "temperature"):
-        if key in fields:
+    for key in ("letter_prefix", "assistant_prefix", "permutations", "temperature", "images"):
+        if fields.get(key) not in (None, []):
             raise fields.error(key, "applies to chat models, not to a decision model")
     items, usage = await asyncio.to_thread(service.lay_out, _state(fields), questions)
     exchange.admit()

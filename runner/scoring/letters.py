@@ -12,7 +12,9 @@ import numpy as np
 
 from mlxrunner.cache.tree import common_length
 from mlxrunner.chat.thinking import find_thinking
+from mlxrunner.media import Attachment
 from mlxrunner.models.laya import softmax
+from mlxrunner.models.media.prompt import Prompt, media_of
 from mlxrunner.request import RequestError
 from mlxrunner.scoring.questions import Question, answer, as_text, typesafe_confidence
 from mlxrunner.service import LanguageService
@@ -42,26 +44,27 @@ class _Ballot:
 
 
 class LetterReadout:
-    def __init__(self, service: LanguageService, state: Any, options: LetterOptions) -> None:
-        self._service, self._options = service, options
+    def __init__(self, service: LanguageService, state: Any, media: list[Attachment], options: LetterOptions) -> None:
+        self._service, self._media, self._options = service, media, options
         self._opening = f"State:\n{as_text(state)}\n\nQuestion:"
         self.input_tokens = 0
 
     def _render(self, content: str) -> str:
         service = self._service
-        prompt = service.chat_prompt([{"role": "user", "content": content}], {"enable_thinking": False})
+        parts = [*({"type": medium.kind} for medium in self._media), {"type": "text", "text": content}]
+        prompt = service.chat_prompt([{"role": "user", "content": service.content(parts)}], {"enable_thinking": False})
         if self._options.assistant_prefix:
             return prompt + self._options.assistant_prefix
         thinking = find_thinking(service.tokenizer, service.template.source, prompt)
         return f"{prompt}\n{thinking.closer}\n\n" if thinking and thinking.open else prompt
 
     def _encode(self, content: str) -> list[int]:
-        return self._service.encode(self._render(content), "state", shielded=True)
+        return self._service.encode(self._render(content), "state", shielded=True, media=self._media)
 
     def state_tokens(self) -> list[int]:
         """The tokens that every question about this state starts with."""
         first, second = (self._encode(self._opening + ending) for ending in (" What", " 1"))
-        return first[: common_length(first, second)]
+        return Prompt(first[: common_length(first, second)], media_of(first))
 
     def _labels(self, count: int) -> list[int]:
         """Each letter must add exactly one token where the reply starts, and each its own."""

@@ -1,0 +1,1 @@
+"""Images and audio: turned into embeddings by mlx-vlm, which is imported only when some arrive."""
