@@ -1,7 +1,7 @@
 """Media on both sides of the queue: placed in a prompt by the HTTP side, and embedded by the generation thread."""
 
 import base64
-import binascii
+import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
@@ -68,7 +68,7 @@ class MediaReader:
         try:
             text = encoded.partition(";base64,")[2] if encoded.startswith("data:") else encoded
             data = base64.b64decode("".join(text.split()), validate=True)
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise RequestError(400, f"{field} must be base64 or a data URL; no path or URL is opened", field) from error
         try:
             return self.intake.medium(kind, data)
@@ -96,10 +96,10 @@ class Embedder:
         offsets: list[int] = []
         vectors = []
         for first, medium in media.items():
-            if first < stop and first + len(medium.tokens) > start:
-                if inside := [i for i, slot in enumerate(medium.slots) if start <= first + slot < stop]:
-                    offsets += (first + medium.slots[i] - start for i in inside)
-                    vectors.append(self._embeddings(medium)[inside])
+            inside = range(*(bisect.bisect_left(medium.slots, edge - first) for edge in (start, stop)))
+            if inside:
+                offsets += (first + medium.slots[i] - start for i in inside)
+                vectors.append(self._embeddings(medium)[inside.start : inside.stop])
         return Given(offsets, np.concatenate(vectors)) if offsets else None
 
     def _embeddings(self, medium: Medium) -> Any:

@@ -123,7 +123,7 @@ class Leader(Shard):
         return result
 
     def _send(self, *last: Any) -> None:
-        entries = [*self._journal, [*last, {}]]
+        entries: list[Any] = [*self._journal, [*last, {}]]
         del self._journal[: len(entries) - 1]
         with _together():
             _broadcast(orjson.dumps(entries))

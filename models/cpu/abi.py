@@ -6,12 +6,12 @@ bytes from one row to the next, and the bytes from one thread's copy to the next
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any
 
 from mlxrunner.models.cpu import ir
 from mlxrunner.models.cpu.ir import PTR, Value, Var
 
 OPERAND_WORDS = 3
+_MOST_SHARES = 8  # their counters fill one cache line; the count of finished tasks starts the next
 
 
 class Step(IntEnum):
@@ -56,7 +56,7 @@ class Operands:
     def stride(self, index: int) -> Value:
         return self._arguments.word(index * OPERAND_WORDS + 1)
 
-    def at(self, index: int, row: Any = 0) -> Value:
+    def at(self, index: int, row: Value | int = 0) -> Value:
         first = index * OPERAND_WORDS
         address = self._arguments.word(first, PTR) + self._arguments.word(first + 2) * self._thread
         return address + self.stride(index) * row
@@ -71,24 +71,28 @@ def layer_table(run: Value, layer: Value) -> Value:
     return run.word(Run.LAYERS, PTR).word(layer, PTR)
 
 
-def claim(step: Value, counters: Value, total: Value, most: int = 1 << 30) -> Iterator[tuple[Value, Value]]:
-    """Ranges of the tasks below `total` for this thread, large at first and small at the end.
+def claim(
+    step: Value, counters: Value, thread: Value, total: Value, most: int = 1 << 30
+) -> Iterator[tuple[Value, Value]]:
+    """Ranges of the tasks below `total` for this thread: its own share in order, which memory streams best, then what
+    is left of the others'.
 
     A thread that arrives late finds nothing left, so a kernel must not read its inputs outside this loop, and `total`,
     which the kernel returns, must not depend on them.
     """
-    claimed, finished = counters, counters + 64
-    first, size, done = Var(0), Var(1), Var(0)
-
-    def take() -> Value:
-        left = ir.maximum(total - ir.atomic_load(claimed), 0)
-        size.value = ir.minimum(ir.maximum(left // (step.word(Step.THREADS) * 2), 1), most)
-        first.value = ir.atomic_add(claimed, size.value)
-        return first.value < total
-
-    for _ in ir.repeat(take):
-        stop = ir.minimum(first.value + size.value, total)
-        yield first.value, stop
-        done.value += stop - first.value
+    threads, done = step.word(Step.THREADS), Var(0)
+    shares = ir.minimum(threads, _MOST_SHARES)
+    for turn in ir.loop(0, shares):
+        share = (thread + turn) % shares
+        claimed, start, end = counters + share * 8, total * share // shares, total * (share + 1) // shares
+        left = Var(end - start - ir.atomic_load(claimed))
+        for _ in ir.repeat(lambda left=left: left.value > 0):  # type: ignore[misc]
+            size = ir.minimum(ir.maximum(left.value * shares // (shares + threads * 2), 1), most)
+            first = ir.minimum(start + ir.atomic_add(claimed, size), end)
+            stop = ir.minimum(first + size, end)
+            with ir.when(first < stop):
+                yield first, stop
+            done.value += stop - first
+            left.value = end - stop
     with ir.when(done.value > 0):
-        ir.atomic_add(finished, done.value)
+        ir.atomic_add(counters + _MOST_SHARES * 8, done.value)

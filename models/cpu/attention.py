@@ -54,7 +54,7 @@ def store(heads: int, sides: tuple[Side, ...], arguments: Value, step: Value, co
     """Operands: a token that orders later reads, the keys, the values, the layer's number."""
     operands = Operands(arguments, thread)
     total = step.word(Step.ROWS)
-    for first, stop in claim(step, counters, total):
+    for first, stop in claim(step, counters, thread, total):
         before = Var(0)
         for run in runs(step):
             span, count = Var(layer_table(run, operands.number(3))), run.word(Run.COUNT)
@@ -200,7 +200,7 @@ class _Task:
         row = self.run.word(Run.ROWS, PTR).word(token)
         return self.run.word(Run.POSITION) + token, row, self.head * self.repeats + head
 
-    def _result(self, query: Any, index: Any) -> Value:
+    def _result(self, query: Value, index: Value | int) -> Value:
         return self.at["results"] + (query * self.shape.value_width + index) * 4
 
     def emit(self) -> None:
@@ -351,7 +351,7 @@ def attend(heads: Heads, arguments: Value, step: Value, counters: Value, thread:
     total = Var(0)
     for run in runs(step):
         total.value += pieces(run) * heads.stored
-    for task in (task for tasks in claim(step, counters, total.value, most=4) for task in ir.loop(*tasks)):
+    for task in (task for tasks in claim(step, counters, thread, total.value, most=4) for task in ir.loop(*tasks)):
         found, rest = Var(step.word(Step.RUNS, PTR)), Var(task)
         for _ in ir.repeat(lambda found=found, rest=rest: rest.value >= pieces(found.value) * heads.stored):  # type: ignore[misc]
             rest.value -= pieces(found.value) * heads.stored

@@ -83,7 +83,10 @@ class Value:
     __floordiv__, __rfloordiv__, __mod__ = _operator("udiv"), _operator("udiv", swap=True), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
     signed_quotient = _operator("sdiv")
 
@@ -101,7 +104,7 @@ class Value:
     def store(self, value: "Value") -> None:
         _builder.store(value.ir, self.ir, align=1)
 
-    def word(self, index: Any, kind: Type = I64) -> "Value":
+    def word(self, index: "Value | int", kind: Type = I64) -> "Value":
         """Entry `index` of a table of 64-bit integers and pointers."""
         return (self + index * 8).load(kind)
 

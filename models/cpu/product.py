@@ -188,7 +188,7 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
                     used_count.value += (count > 0).to(I64, signed=False)
 
     total = ir.minimum(matrices, rows * slots) * panels
-    for first, stop in claim(step, counters, total):
+    for first, stop in claim(step, counters, thread, total):
         with ir.when(used_count.value < 0):
             sort_items()
         for task in ir.loop(first, ir.minimum(stop, used_count.value * panels)):

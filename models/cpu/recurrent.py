@@ -9,8 +9,8 @@ from mlxrunner.models.cpu.ir import F32, PTR, Value, Var
 _CHANNELS = 512  # per task
 
 
-def _tasks(step: Value, counters: Value, per_run: int) -> Iterator[tuple[Value, Value]]:
-    for first, stop in claim(step, counters, step.word(Step.RUN_COUNT) * per_run):
+def _tasks(step: Value, counters: Value, thread: Value, per_run: int) -> Iterator[tuple[Value, Value]]:
+    for first, stop in claim(step, counters, thread, step.word(Step.RUN_COUNT) * per_run):
         for task in ir.loop(first, stop):
             yield step.word(Step.RUNS, PTR) + task // per_run * (len(Run) * 8), task % per_run
 
@@ -27,7 +27,7 @@ def slide(depth: int, channels: int, arguments: Value, step: Value, counters: Va
     """
     operands = Operands(arguments, thread)
     size = next(size for size in range(min(_CHANNELS, channels), 0, -1) if channels % size == 0)
-    for run, part in _tasks(step, counters, channels // size):
+    for run, part in _tasks(step, counters, thread, channels // size):
         state = layer_table(run, operands.number(2)).word(operands.number(3), PTR)
         for row in _rows(run):
             out, source = operands.at(0, row), operands.at(1, row)
@@ -45,7 +45,7 @@ def slide(depth: int, channels: int, arguments: Value, step: Value, counters: Va
 def earlier(distance: int, count: int, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
     """Gives each row the input of the token `distance` before it in its run, or zeros. Operands: results, inputs."""
     operands = Operands(arguments, thread)
-    for run, _ in _tasks(step, counters, 1):
+    for run, _ in _tasks(step, counters, thread, 1):
         rows = run.word(Run.ROWS, PTR)
         for token in ir.loop(0, run.word(Run.COUNT)):
             out, source = operands.at(0, rows.word(token)), operands.at(1, rows.word(ir.maximum(token - distance, 0)))
@@ -64,7 +64,7 @@ def linear_attention(
     """
     arguments, step, counters, thread = frame
     operands = Operands(arguments, thread)
-    for run, head in _tasks(step, counters, heads):
+    for run, head in _tasks(step, counters, thread, heads):
         states = layer_table(run, operands.number(6)).word(operands.number(7), PTR)
         shared = head // (heads // key_heads) * (key_width * 4)
         for row in _rows(run):

@@ -100,7 +100,7 @@ def _nest(shape: Shape, pointers: list[Value], strides: Sequence[Shape]) -> Iter
         yield from _nest(shape[1:], moved, [own[1:] for own in strides])
 
 
-def _read(pointer: Value, index: Any, stride: int, width: int, is_float: bool) -> Value:
+def _read(pointer: Value, index: Value | int, stride: int, width: int, is_float: bool) -> Value:
     element = F32 if is_float else I32
     pointer += index * (stride * 4)
     return pointer.load(element).splat(width) if stride == 0 else pointer.load(vector(element, width))

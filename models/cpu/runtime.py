@@ -111,7 +111,7 @@ def row_stage(arguments: Value, step: Value, counters: Value, thread: Value) -> 
     calls, count, all_tail = arguments.word(0, PTR), arguments.word(1), arguments.word(2)
     wanted, slot = step.word(Step.WANTED), ir.stack(8)
     total = ir.select(all_tail > 0, wanted, step.word(Step.ROWS))
-    for first, stop in claim(step, counters, total):
+    for first, stop in claim(step, counters, thread, total):
         for row in ir.loop(first, stop):
             slot.store(row)
             for index in ir.loop(0, count):

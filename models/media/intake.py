@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mlx_audio.audio_io import read as read_audio
 from mlx_vlm.utils import get_model_and_args, load_audio, load_processor, process_inputs
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mlxrunner.models.checkpoint import Checkpoint
 from mlxrunner.models.media.prompt import Kind, Medium
@@ -26,7 +26,7 @@ def _picture(data: bytes) -> Image.Image:
     """As a viewer shows it: upright, and on white where it is transparent."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ValueError(f"it is not one of {', '.join(_PICTURE_FORMATS)}") from error
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"it has {image.width} by {image.height} pixels, and the limit is {MOST_PIXELS:,} in all")

@@ -51,7 +51,10 @@ class LetterReadout:
 
     def _render(self, content: str) -> str:
         service = self._service
-        parts = [*({"type": medium.kind} for medium in self._media), {"type": "text", "text": content}]
+        parts: list[dict[str, str]] = [
+            *({"type": str(medium.kind)} for medium in self._media),
+            {"type": "text", "text": content},
+        ]
         prompt = service.chat_prompt([{"role": "user", "content": service.content(parts)}], {"enable_thinking": False})
         if self._options.assistant_prefix:
             return prompt + self._options.assistant_prefix
