@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -101,6 +102,9 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         raise LoadError(f"config.json of {checkpoint.name} does not fit its architecture: {error}") from error
 
+    if config["model_type"] == "phi3small":
+        _keep_sparse_attention_causal(model)
+
     weights = checkpoint.read_weights()
     stored = set(weights)
     if hasattr(model, "sanitize"):
@@ -113,6 +117,18 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
             model = mlx_lm("models.bitlinear_layers").bitnet_quantize(model, method)
     _log_dropped_heads(stored, weights, checkpoint.setting("num_hidden_layers"))
     return fill(model, weights, checkpoint, quantize)
+
+
+def _keep_sparse_attention_causal(model: Module) -> None:
+    """mlx-lm adds a mask of booleans to these layers' scores, which hides nothing: a prompt would see its future."""
+
+    def attend(original: Any, *args: mx.array, mask: mx.array | None, **options: Any) -> Any:
+        return original(
+            *args, mask=None if mask is None else mx.where(mask, 0, -mx.inf).astype(args[0].dtype), **options
+        )
+
+    for layer in model.layers:
+        layer.self_attn._block_sparse_attention = partial(attend, layer.self_attn._block_sparse_attention)
 
 
 def fill(model: Module, weights: Weights, checkpoint: Checkpoint, quantize: int | None) -> Module:

@@ -30,7 +30,7 @@ def test_architecture_matches_mlx_lm_and_batches(name, tmp_path):
     assert check(name, tmp_path) == (sys.platform == "linux", True)
 
 
-@pytest.mark.parametrize("name", ["mamba", "gemma2", "llama4"])
+@pytest.mark.parametrize("name", ["mamba", "gemma2", "llama4", "phi3small"])
 def test_architecture_that_the_kernels_lack_still_matches(name, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         assert not check(name, tmp_path)[0]

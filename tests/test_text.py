@@ -65,6 +65,14 @@ def test_streaming_keeps_spaces_and_whole_characters(text, smol_folder):
         assert streamed(tokenizer, tokenizer.encode(text)) == text
 
 
+def test_continuing_a_text_equals_encoding_it_whole(smol_folder):
+    tokenizer, rng = vocabulary(smol_folder).tokenizer, random.Random(0)
+    pieces = [" ", "  ", "\n", "the", " the", "a" * 90, "1", "é", "🙂", "'", "s", "<|im_", "end|>", "="]
+    for _ in range(500):
+        text, ending = ("".join(rng.choices(pieces, k=count)) for count in (rng.choice([5, 300]), 2))
+        assert tokenizer.encode_continued(text, tokenizer.encode(text), ending) == tokenizer.encode(text + ending)
+
+
 def test_one_bos_and_never_two(tiny, smol_folder):
     encode = vocabulary(tiny()).tokenizer.encode
     assert encode("x", bos=True) == encode("<s>x", bos=True) == [0, *encode("x")]

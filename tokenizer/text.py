@@ -12,6 +12,7 @@ import tokenizers
 
 # Put inside text that spells a control token, so that the token is not matched; `encode_shielded` drops it again.
 _SHIELD = f"z{secrets.token_hex(12)}z"
+_TAIL, _UNSETTLED = 400, 16  # characters, and tokens
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -60,6 +61,19 @@ class Tokenizer:
         """Control tokens in `text` are live. With `bos`, the ids open with the model's BOS exactly once."""
         ids = _encode(self.backend, text)
         return ids if not bos or ids[: len(self._opening)] == self._opening else self._opening + ids
+
+    def encode_continued(self, text: str, ids: list[int], ending: str) -> list[int]:
+        """`encode(text + ending)`, given that `ids` is `encode(text)`. An ending changes only the last few tokens."""
+        tail = text[-_TAIL:]
+        before, after = self.encode(tail), self.encode(tail + ending)
+        settled = len(before) - _UNSETTLED
+        if (
+            settled > _UNSETTLED
+            and before[-2 * _UNSETTLED :] == ids[-2 * _UNSETTLED :]
+            and before[:settled] == after[:settled]
+        ):
+            return ids[:-_UNSETTLED] + after[settled:]
+        return after if tail == text else self.encode(text + ending)
 
     def shield(self, value: Any) -> Any:
         """Marks the control-token spellings in a string, or in the strings of a JSON value, as plain text."""

@@ -24,8 +24,8 @@ def _prompts(fields: Fields, service: LanguageService) -> list[tuple[str, list[i
     """A prompt is text or token ids, and there may be an array of either. Ids get no BOS."""
     given = fields.get("prompt", str, list, required=True)
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-    if len(prompts) > MOST_PROMPTS:
-        raise fields.error("prompt", f"must have at most {MOST_PROMPTS} entries")
+    if len(prompts) * fields.integer("n", 1) > MOST_PROMPTS:
+        raise fields.error("prompt", f"must have at most {MOST_PROMPTS} entries, counting each n times")
     results = []
     for prompt in prompts:
         if isinstance(prompt, str):

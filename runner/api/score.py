@@ -14,7 +14,7 @@ from mlxrunner.cache.tree import common_length
 from mlxrunner.readout import Readout
 
 MOST_ROWS, MOST_CANDIDATES, _LONGEST_CANDIDATE = 1024, 256, 1 << 16
-MOST_SEQUENCES = 4096
+MOST_SEQUENCES, MOST_CANDIDATE_TOKENS = 4096, 16_000_000
 
 
 class _Candidate(NamedTuple):
@@ -26,7 +26,7 @@ def _parse(exchange: Exchange) -> tuple[list[list[_Candidate]], int]:
     service, fields = exchange.language, exchange.fields(any_case=True)
     if "segments" in fields or "images" in fields:
         raise fields.error("segments" if "segments" in fields else "images", "is not supported; send rows of text")
-    limit, rows, total, sequences = fields.integer("max_tokens", 0, 0), [], 0, 0
+    limit, rows, total, sequences, work = fields.integer("max_tokens", 0, 0), [], 0, 0, 0
     for row in fields.children("rows", MOST_ROWS):
         text = row.string("prompt")
         prompt = service.encode(text, row.name("prompt"))
@@ -35,8 +35,10 @@ def _parse(exchange: Exchange) -> tuple[list[list[_Candidate]], int]:
         texts = row.strings("candidates", MOST_CANDIDATES, _LONGEST_CANDIDATE)
         if not texts or not all(texts):
             raise row.error("candidates", "must have at least one entry, and none may be empty")
+        if (work := work + len(prompt) * len(texts)) > MOST_CANDIDATE_TOKENS:
+            raise fields.error("rows", f"is too large: prompt tokens times candidates passes {MOST_CANDIDATE_TOKENS:,}")
         shared, candidates = tuple(prompt), []
-        for whole in (service.tokenizer.encode(text + ending) for ending in texts):
+        for whole in (service.tokenizer.encode_continued(text, prompt, ending) for ending in texts):
             # A candidate may merge with the prompt's last token; it is scored from where the two first differ.
             first = common_length(prompt, service.checked(whole, row.name("candidates"), spare=-1))
             if not 0 < first < len(whole):

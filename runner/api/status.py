@@ -9,6 +9,8 @@ from mlxrunner.api.exchange import Exchange, json_response
 from mlxrunner.decoder import Decoder
 from mlxrunner.request import RequestError
 
+LONGEST_TEXT = 5_000_000  # the tokenizer takes about 200 bytes for each character
+
 
 def _check_alive(exchange: Exchange) -> None:
     if not exchange.service.engine.alive:
@@ -56,13 +58,20 @@ async def models(exchange: Exchange) -> Response:
     )
 
 
+async def _tokenize(exchange: Exchange, text: str, *, bos: bool) -> list[int]:
+    if len(text) > LONGEST_TEXT:
+        raise RequestError(413, f"the text is longer than {LONGEST_TEXT:,} characters")
+    return await asyncio.to_thread(exchange.service.tokenizer.encode, text, bos=bos)
+
+
 async def tokenize_json(exchange: Exchange) -> Response:
-    text = exchange.fields(any_case=True).string("content")
-    return json_response({"tokens": await asyncio.to_thread(exchange.service.tokenizer.encode, text)})
+    return json_response(
+        {"tokens": await _tokenize(exchange, exchange.fields(any_case=True).string("content"), bos=False)}
+    )
 
 
 async def tokenize_text(exchange: Exchange) -> Response:
-    return json_response(await asyncio.to_thread(exchange.service.tokenizer.encode, exchange.text(), bos=True))
+    return json_response(await _tokenize(exchange, exchange.text(), bos=True))
 
 
 async def detokenize(exchange: Exchange) -> Response:

@@ -19,6 +19,7 @@ from mlxrunner.request import RequestError
 from mlxrunner.scoring.questions import Question, answer, as_text, typesafe_confidence
 from mlxrunner.service import LanguageService
 
+MOST_TOKENS = 4_000_000
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _REQUEST = "Answer with the letter of the best option only."
 # Given prompts, each with the tokens to score after it: their log-probabilities.
@@ -96,6 +97,8 @@ class LetterReadout:
             content = f"{self._opening} {question.instructions}{order}\nOptions:\n{''.join(lines)}\n{_REQUEST}"
             prompts.append((self._encode(content), labels[: len(ballot.keys)]))
             self.input_tokens += len(prompts[-1][0])
+            if max(self.input_tokens, len(prompts[0][0]) * len(ballots)) > MOST_TOKENS:
+                raise RequestError(413, f"the questions, each with the state, pass {MOST_TOKENS:,} tokens", "questions")
         return prompts
 
     async def _vote(self, ballots: list[_Ballot], read: Read) -> None:
