@@ -153,3 +153,13 @@ def test_it_generates_when_installed_outside_the_checkout(source, tiny, tmp_path
 def test_a_short_soak(tiny, tmp_path):
     kinds, _ = soak(tiny("qwen3_5"), 200, tmp_path)
     assert kinds.total() == 200
+
+
+def test_the_parent_in_the_docs(smol_folder):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/running.md").read_text(), re.DOTALL)[1]
+    with subprocess.Popen([sys.executable, "-c", code, smol_folder], stdout=subprocess.PIPE) as parent:
+        try:
+            url = f"http://127.0.0.1:{int(parent.stdout.readline())}"
+            assert "Paris" in httpx.post(url, content="What is the capital of France?", trust_env=False).text
+        finally:
+            parent.kill()
