@@ -5,9 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+from mlxrunner.cache.pages import address, allocate
 from mlxrunner.models.cpu import ir, simd
 from mlxrunner.models.cpu.jit import compiler
-from mlxrunner.models.cpu.runtime import address, allocate
 from mlxrunner.models.cpu.target import chosen_target
 
 BYTES_PER_THREAD = 512 << 20

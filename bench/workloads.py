@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bench.inputs import SUBJECTS, chat, document, edit, essay
 
 PLAIN = ("--no-drafting",)
+ATTENTIONS = [("-fa", "on"), ("-fa", "off")]
 NGRAMS = [
     ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", n, "--spec-ngram-simple-size-m", m)
     for n, m in ((2, 8), (3, 16), (3, 32))
@@ -29,7 +30,7 @@ DRAFTS = [
 
 
 def decode(peer, turn):
-    return {"decode, tok/s": peer.complete(essay(turn), 96).decode_rate}
+    return {"decode, tok/s": peer.complete(essay(turn), 64).decode_rate}
 
 
 def decode_and_prefill(peer, turn):
@@ -96,11 +97,11 @@ WORKLOADS = {
     "1.7B-8": Workload("1.7B", 8, decode_and_prefill, others=("Ollama",)),
     "135M-8": Workload("135M", 8, decode, others=("Ollama",)),
     "135M-16": Workload("135M", 16, decode_and_prefill, others=("Ollama",)),
-    "streams": Workload("1.7B", 4, streams, llama=(("-np", 8),)),
+    "streams": Workload("1.7B", 4, streams, llama=[("-np", 8, *flags) for flags in ATTENTIONS]),
     "questions": Workload("1.7B", 4, questions),
     "edit": Workload("1.7B", 4, code_edit, (), NGRAMS),
     "prose": Workload("1.7B", 8, prose, (), DRAFTS, draft="135M"),
-    "4000": Workload("1.7B", 4, long_context(4000), most_rounds=1),
-    "8000": Workload("1.7B", 4, long_context(8000), most_rounds=1),
+    "4000": Workload("1.7B", 4, long_context(4000), llama=ATTENTIONS, most_rounds=1),
+    "8000": Workload("1.7B", 4, long_context(8000), llama=ATTENTIONS, most_rounds=1),
     "spawn": Workload("135M", 16, first_token, (), others=("mlx_lm.server",)),
 }

@@ -1,6 +1,5 @@
 """The arrays behind a cache: buffers of keys and values, shareable blocks of them, and snapshots."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,8 +9,11 @@ import numpy as np
 
 from mlxrunner.cache.layout import AttentionLayer
 from mlxrunner.cache.ledger import Lease, Ledger
+from mlxrunner.cache.pages import carve
 
-_LINE = 64  # bytes in a cache line
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def raw(array: mx.array) -> Any:
@@ -44,38 +46,32 @@ class Buffer:
 
     def cut(self, start: int, stop: int) -> "Buffer":
         """These positions alone, in memory of their own once evaluated."""
-        return Buffer(start, [mx.contiguous(part) for part in self.read(start, stop)])
+        return Buffer(start, [mx.contiguous(mx.asarray(part)) for part in self.read(start, stop)])
 
     @staticmethod
     def join(layer: AttentionLayer, start: int, pieces: list[list[mx.array]], spare: int) -> "Buffer":
         """A buffer that holds `pieces` one after another, then room for `spare` tokens."""
         if spare:
-            pieces = [*pieces, [mx.empty((1, heads, spare, width), dtype) for heads, width, dtype in layer.parts]]
+            pieces = [*pieces, [mx.zeros((1, heads, spare, width), dtype) for heads, width, dtype in layer.parts]]
         return Buffer(start, [mx.concatenate(list(column), axis=2) for column in zip(*pieces)])
 
 
 class Block:
     """A run of positions in every history layer. One sequence appends to it; what is written may be shared."""
 
-    def __init__(self, buffers: dict[int, Buffer], ledger: Ledger, memory: mx.array | None = None) -> None:
-        self.buffers, self.memory = buffers, memory
+    def __init__(self, buffers: dict[int, Buffer], ledger: Ledger) -> None:
+        self.buffers = buffers
         self._lease = Lease(ledger, sum(buffer.nbytes for buffer in buffers.values()))
 
     @staticmethod
     def carved(layers: dict[int, AttentionLayer], start: int, stop: int, ledger: Ledger) -> "Block":
-        """Empty buffers for kernels to fill in place. In one allocation they can be aligned, and in huge pages."""
-        shapes = [((1, heads, stop - start, width), t) for layer in layers.values() for heads, width, t in layer.parts]
-        sizes = [math.prod(shape) * dtype.size for shape, dtype in shapes]
-        memory = mx.empty((sum(sizes) // _LINE + len(sizes) + 1, _LINE), mx.uint8)
-        skipped = -raw(memory).ctypes.data % _LINE
-        parts, line = [], 0
-        for (shape, dtype), size in zip(shapes, sizes):
-            lines = memory[line : (line := line + -(-size // _LINE)) + 1].reshape(-1)
-            parts.append(lines[skipped : skipped + size].view(dtype).reshape(shape))
-        own = iter(parts)
-        return Block(
-            {i: Buffer(start, [next(own) for _ in layer.parts]) for i, layer in layers.items()}, ledger, memory
+        """Empty buffers for the CPU kernels to fill in place. Their parts are NumPy arrays."""
+        parts = [part for layer in layers.values() for part in layer.parts]
+        pieces = carve([heads * (stop - start) * width * dtype.size for heads, width, dtype in parts])
+        arrays = (
+            p.view(dtype_name(t)).reshape(1, heads, stop - start, width) for p, (heads, width, t) in zip(pieces, parts)
         )
+        return Block({i: Buffer(start, [next(arrays) for _ in layer.parts]) for i, layer in layers.items()}, ledger)
 
     def arrays(self) -> list[mx.array]:
         return [part for buffer in self.buffers.values() for part in buffer.parts]

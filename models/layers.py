@@ -35,12 +35,13 @@ class Network:
         logits = module(mx.array([[0, 0]]), cache=used)  # never evaluated: only the shapes are read
         self.vocab_size: int = logits.shape[-1]
         self.dtype: mx.Dtype = logits.dtype
-        self._pairs = list(zip(_flatten(self._template), _flatten(used)))
-        self.layout = Layout(tuple(_describe(*pair, quantized=bool(kv_bits)) for pair in self._pairs), paged=False)
+        pairs = list(zip(_flatten(self._template), _flatten(used)))  # not kept: its graph holds every weight
+        self._own_layers = tuple(_foreign(*pair) for pair in pairs)
+        self.layout = Layout(tuple(_describe(*pair, quantized=bool(kv_bits)) for pair in pairs), paged=False)
 
     def use_own_caches(self) -> None:
         """For a model that reaches into its caches in ways that ours do not offer."""
-        self.layout = dataclasses.replace(self.layout, layers=tuple(_foreign(*pair) for pair in self._pairs))
+        self.layout = dataclasses.replace(self.layout, layers=self._own_layers)
 
     def __call__(self, tokens: mx.array, layers: Iterable[Any], *given: mx.array) -> mx.array:
         """`given` is nothing, or for each token whether its embedding is replaced, and by what."""

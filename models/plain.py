@@ -38,6 +38,7 @@ class PlainModel:
             if self._fails(lambda: self._alone(self._trial_row())):
                 network.use_own_caches()
         self.layout = network.layout
+        self._quantized_cache = any(layer.quantized for layer in self.layout.history.values())
         self.batches = not self.layout.foreign and not self._fails(self._trial_batch)
         if not self.batches:
             log.info("this architecture cannot share a pass between sequences; they take turns")
@@ -71,7 +72,7 @@ class PlainModel:
             row.cache.prepare(len(row))
         results: dict[int, mx.array] = {}
         shared = [i for i, row in enumerate(rows) if self._can_share(row)]
-        if len(shared) > 1:
+        if len(shared) > 1 or (shared and self._quantized_cache):  # alone, a model reads its cache dequantized
             logits = self._together([rows[i] for i in shared])
             stops = itertools.accumulate(rows[i].wanted for i in shared)
             results = {i: logits[stop - rows[i].wanted : stop] for i, stop in zip(shared, stops)}

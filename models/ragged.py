@@ -6,10 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxrunner.models.architectures import mlx_lm
 from mlxrunner.models.step import Compiled, TokenFunction, Tokens
 from mlxrunner.models.tokenwise import Attention, Reach, TokenwiseLayer
 
 _attention = mx.fast.scaled_dot_product_attention
+_quantized_attention = mlx_lm("models.base").quantized_scaled_dot_product_attention
 
 
 def first_visible(position: int, window: int | None) -> int:
@@ -49,12 +51,16 @@ class RaggedAttention:
             run.cache.buffer(layer).write(run.position, own)
 
     def attend(self, call: Attention) -> mx.array:
-        layer, outputs = call.keys.layer, []
+        layer, kind, outputs = call.keys.layer, self._layers[call.keys.layer], []
         extra_queries = self._by_run(call.extra.queries) if call.extra else []
         for i, (run, queries) in enumerate(zip(self._runs, self._by_run(call.queries))):
             first = first_visible(run.position, call.reach.window)
-            sides = self._layers[layer].decode(run.cache.buffer(layer).read(first, run.position + run.size))
+            parts = run.cache.buffer(layer).read(first, run.position + run.size)
             mask = attention_mask(run.size, run.position - first, call.reach, as_array=call.extra is not None)
+            if len(parts) == 6 and (group := kind.group(0)) == kind.group(1) and not call.extra and call.sinks is None:
+                outputs.append(_quantized_attention(queries, parts[:3], parts[3:], call.scale, mask, group, 8))
+                continue
+            sides = kind.decode(parts)
             if call.extra:
                 scores = extra_queries[i] @ sides[call.extra.keys.side].swapaxes(-1, -2)
                 mask = mx.where(mask, scores, mx.finfo(scores.dtype).min) if isinstance(mask, mx.array) else scores

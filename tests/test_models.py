@@ -98,6 +98,15 @@ def test_kernels_give_the_same_bits_whatever_the_chunks_and_threads(name, bits, 
         assert np.array_equal(all_logits(model, tokens, chunk), whole)
 
 
+@pytest.mark.parametrize("bits", [None, 4])
+def test_loading_never_holds_the_weights_twice(bits, kernels, tiny):
+    folder = tiny(num_hidden_layers=16, intermediate_size=2048)
+    size, before = (folder / "model.safetensors").stat().st_size, mx.get_active_memory()
+    mx.reset_peak_memory()
+    load(folder, quantize=bits)
+    assert mx.get_peak_memory() - before < size * (0.4 if bits or (kernels and sys.platform == "linux") else 1.2)
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "glm4_moe_lite"])
 def test_eight_bit_cache_is_smaller_and_close(name, kernels, tiny):
     folder = tiny(name, head_dim=64, query_pre_attn_scalar=64) if name != "glm4_moe_lite" else tiny(name)

@@ -7,12 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrunner.cache.layout import AttentionLayer, Layer
+from mlxrunner.cache.storage import dtype_name
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu import attention, product, recurrent, rowwise
 from mlxrunner.models.cpu.graph import Graph, Op, Scratch, Tail, Tensor, Unsupported, constant, new_tensor
 from mlxrunner.models.cpu.rowwise import Shape
 from mlxrunner.models.cpu.trace import FIRST_TAG, Trace
-from mlxrunner.models.cpu.weights import Matrix, dtype_name
+from mlxrunner.models.cpu.weights import Matrix
 from mlxrunner.models.tokenwise import Reach
 
 _RESHAPES = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims"}

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mlxrunner.cache.pages import address, allocate
 from mlxrunner.models.cpu.graph import Op, Scratch, Storage, Tail, Tensor
 from mlxrunner.models.cpu.jit import Compiler
-from mlxrunner.models.cpu.runtime import address, allocate, row_stage
+from mlxrunner.models.cpu.runtime import row_stage
 from mlxrunner.models.cpu.weights import Matrix
 
 Place = tuple[int, int, int]  # an operand: address, bytes between rows, bytes between threads

@@ -11,12 +11,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrunner.cache.layout import Layer
+from mlxrunner.cache.pages import address, carve
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu.abi import Run, Step
 from mlxrunner.models.cpu.jit import compiler
 from mlxrunner.models.cpu.lower import Lowering
 from mlxrunner.models.cpu.plan import Program
-from mlxrunner.models.cpu.runtime import Pool, address, allocate
+from mlxrunner.models.cpu.runtime import Pool
 from mlxrunner.models.cpu.tables import Tables
 from mlxrunner.models.cpu.target import chosen_target
 from mlxrunner.models.cpu.trace import trace_token
@@ -62,14 +63,12 @@ class Machine:
 
     def _pack(self) -> None:
         waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
-        sizes = [-(-matrix.nbytes // 64) * 64 for matrix in waiting]
-        memory = allocate(sum(sizes))
-        self.nbytes += len(memory)
+        self._packed.update(zip(waiting, carve([matrix.nbytes for matrix in waiting])))
+        self.nbytes += sum(matrix.nbytes for matrix in waiting)
         cache_limit = mx.set_cache_limit(_REUSED_BYTES)
         with ThreadPoolExecutor(self.pool.threads) as workers:
             running: list[Any] = []
-            for matrix, size in zip(waiting, sizes):  # the next matrix is read while this one is packed
-                self._packed[matrix], memory = memory[: matrix.nbytes], memory[size:]
+            for matrix in waiting:  # the next matrix is read while this one is packed
                 earlier, running = running, matrix.pack(self._packed[matrix], workers, self.compiler)
                 for future in earlier:
                     future.result()

@@ -5,7 +5,6 @@ tasks holds nobody up. Helpers sleep between programs.
 """
 
 import ctypes
-import mmap
 import platform
 import threading
 import weakref
@@ -15,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from mlxrunner.cache.pages import address, allocate
 from mlxrunner.models.cpu import ir
 from mlxrunner.models.cpu.abi import Step, claim
 from mlxrunner.models.cpu.ir import I32, PTR, Value, Var
 from mlxrunner.models.cpu.jit import Compiler
 
 _COUNTER_WORDS = 16  # tasks claimed and tasks finished, a cache line each
-_HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -41,23 +40,6 @@ class _Control(IntEnum):
     OPEN = 8  # whether helpers may join the program
     HELPING = 16
     SEMAPHORE = 24
-
-
-def allocate(nbytes: int) -> Any:
-    """Zeroed, page-aligned bytes that take no memory until they are touched; in huge pages where those pay."""
-    memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    array = np.frombuffer(memory, np.uint8, nbytes)
-    advise_huge_pages(address(array), nbytes)
-    return array
-
-
-def advise_huge_pages(start: int, nbytes: int) -> None:
-    if nbytes >= _HUGE_PAGE:
-        _libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
-
-
-def address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 def _spin_while(condition: Any) -> None:

@@ -1,4 +1,4 @@
-"""Tells the kernels where a sequence's cache lies. They write into its MLX arrays in place."""
+"""Tells the kernels where a sequence's cache lies. They write into its arrays in place."""
 
 import weakref
 from typing import Any
@@ -6,29 +6,22 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxrunner.cache.pages import address
 from mlxrunner.cache.sequence import SequenceCache
 from mlxrunner.cache.storage import Block, Buffer
 from mlxrunner.models.cpu.abi import SPAN_WORDS, Span
-from mlxrunner.models.cpu.runtime import address, advise_huge_pages
 
 
 def _addresses(arrays: list[mx.array]) -> list[int]:
     views = [np.asarray(array) for array in arrays]
     assert all(view.flags.c_contiguous for view in views)
-    for view in views:
-        advise_huge_pages(address(view), view.nbytes)
     return [address(view) for view in views]
 
 
 def _record(buffer: Buffer) -> list[int]:
     parts = _addresses(buffer.parts)
-    return [
-        buffer.stop,
-        buffer.start,
-        buffer.stop - buffer.start,
-        *parts,
-        *[0] * (SPAN_WORDS - Span.PARTS - len(parts)),
-    ]
+    unused = [0] * (SPAN_WORDS - Span.PARTS - len(parts))
+    return [buffer.stop, buffer.start, buffer.stop - buffer.start, *parts, *unused]
 
 
 class Tables:
@@ -52,8 +45,6 @@ class Tables:
         records = np.zeros((len(layout.layers), max(1, len(cache.spans)), SPAN_WORDS), np.int64)
         for index, span in enumerate(cache.spans if layout.history else []):
             if span.block not in self._blocks:
-                if span.block.memory is not None:
-                    advise_huge_pages(address(np.asarray(span.block.memory)), span.block.memory.nbytes)
                 self._blocks[span.block] = np.array([_record(span.block.buffers[i]) for i in layout.history])
             records[list(layout.history), index] = self._blocks[span.block]
             records[:, index, Span.STOP] = span.stop

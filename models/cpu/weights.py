@@ -8,19 +8,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxrunner.cache.storage import raw
+from mlxrunner.cache.pages import address
+from mlxrunner.cache.storage import dtype_name, raw
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu import packing
 from mlxrunner.models.cpu.jit import Compiler, Kernel
 from mlxrunner.models.cpu.product import PANEL_VECTORS, Format
-from mlxrunner.models.cpu.runtime import address
 
 _E2M1_HALVES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _PIECE_BYTES = 4 << 20
-
-
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
 
 
 class Matrix:
