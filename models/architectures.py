@@ -100,7 +100,8 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
     try:
         model = model_class(args_class.from_dict(config))
     except (TypeError, ValueError, KeyError, AssertionError) as error:
-        raise LoadError(f"config.json of {checkpoint.name} does not fit its architecture: {error}") from error
+        cause = _mistyped_setting(args_class, config) or error
+        raise LoadError(f"config.json of {checkpoint.name} does not fit its architecture: {cause}") from error
 
     if config["model_type"] == "phi3small":
         _keep_sparse_attention_causal(model)
@@ -117,6 +118,13 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
             model = mlx_lm("models.bitlinear_layers").bitnet_quantize(model, method)
     _log_dropped_heads(stored, weights, checkpoint.setting("num_hidden_layers"))
     return fill(model, weights, checkpoint, quantize)
+
+
+def _mistyped_setting(args_class: Any, config: dict[str, Any]) -> str | None:
+    for key, kind in args_class.__annotations__.items():
+        if key in config and kind in (int, float) and type(config[key]) not in (int, kind):
+            return f"{key} is {json.dumps(config[key])}; make it a {'whole ' * (kind is int)}number"
+    return None
 
 
 def _keep_sparse_attention_causal(model: Module) -> None:

@@ -60,7 +60,9 @@ def _converted(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
 
 def _template(checkpoint: Checkpoint, tokenizer: Tokenizer, chosen: Path | None) -> ChatTemplate | None:
     if chosen:
-        return ChatTemplate({"default": read_text(chosen)}, tokenizer)
+        if not (text := read_text(chosen)).strip():
+            raise LoadError(f"{chosen} is empty; give --chat-template a Jinja template")
+        return ChatTemplate({"default": text}, tokenizer)
     source = (
         checkpoint.text("chat_template.jinja")
         or checkpoint.json("tokenizer_config.json").get("chat_template")

@@ -18,6 +18,7 @@ from mlxrunner.models.checkpoint import Checkpoint, LoadError
 from mlxrunner.models.dflash import is_dflash
 from mlxrunner.models.load import LoadOptions, context_length, load_model, load_network, load_shard, stepper
 from mlxrunner.models.sources import find_checkpoint
+from mlxrunner.models.step import Model
 from mlxrunner.models.vocabulary import load_tokenizer
 from mlxrunner.settings import Settings
 from mlxrunner.tokenizer.text import Tokenizer
@@ -62,6 +63,11 @@ def cache_budget(settings: Settings, weights: int) -> int:
     return limit
 
 
+def _typical_bytes(model: Model) -> int:
+    """A draft model caches the same tokens as its target, so they split the budget by what a sequence takes."""
+    return model.layout.token_bytes * 4096 + model.layout.state_bytes(4096, 0)
+
+
 def assemble(
     checkpoint: Checkpoint, drafts: Drafts, media: MediaReader, settings: Settings, metrics: Metrics
 ) -> Decoder:
@@ -74,9 +80,7 @@ def assemble(
     weights = model.nbytes + (small.nbytes if small else 0)
     limit = cache_budget(settings, weights)
 
-    # Both models cache the same tokens, so the budget is split by what a typical sequence takes in each.
-    small_size, size = (m.layout.token_bytes * 4096 + m.layout.state_bytes(4096, 0) if m else 0 for m in (small, model))
-    small_limit = limit * small_size // max(1, small_size + size)
+    small_limit = limit * _typical_bytes(small) // (_typical_bytes(small) + _typical_bytes(model)) if small else 0
     prefix = PrefixCache(model.layout, (ranks.smallest if group else int)(limit - small_limit), model.step_tokens)
     if isinstance(model, ranks.Leader):
         model.mirror(prefix)

@@ -127,9 +127,8 @@ class Runner:
         messages = list(map(_with_files, messages))
         for choice in self._generation("/v1/chat/completions", {"messages": messages, **options, "stream": True}):
             delta = choice["delta"]
-            if (
-                piece := Reply(delta.get("content", ""), delta.get("reasoning", ""), delta.get("tool_calls", []))
-            ) != Reply():
+            piece = Reply(delta.get("content", ""), delta.get("reasoning", ""), delta.get("tool_calls", []))
+            if piece != Reply():
                 yield piece
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> str:
@@ -172,6 +171,8 @@ class Runner:
     def _generation(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if file := body.pop("grammar_file", None):
             body["grammar"] = Path(file).read_text(encoding="utf-8-sig")
+            if not body["grammar"]:  # which the API would take as no grammar
+                raise RunnerError(f"the grammar file {file} is empty")
         started, first = time.perf_counter(), 0.0
         with self._connection() as connection:
             stream = connection.sock
@@ -215,9 +216,9 @@ class Runner:
             raise self._died() or RunnerError(f"lost the runner at {self.url}: {error}") from error
 
     def _send(self, connection: http.client.HTTPConnection, path: str, body: Any) -> http.client.HTTPResponse:
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
         connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body), headers)
         response = connection.getresponse()
         if response.status != 200:

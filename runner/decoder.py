@@ -1,9 +1,9 @@
 """The one decode loop: schedule, run, record."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import mlx.core as mx
 
@@ -71,9 +71,8 @@ class Decoder:
             if prefills or drafts or not self.model.pipelines or any(s.suspect for s in sequences):
                 self._land()
             if feeds and not prefills and (overlapped or not self._flight):
-                self.speculator.timed(
-                    decoding, sum(feed.size for feed in feeds) + drafts, time.perf_counter() - started
-                )
+                rows = sum(feed.size for feed in feeds) + drafts
+                self.speculator.timed(decoding, rows, time.perf_counter() - started)
         except Exception as error:
             self._recover(sequences, error)
         else:
@@ -89,7 +88,8 @@ class Decoder:
         flight = []
         for (sequence, _), own in zip(feeds, logits):
             if own is not None and not sequence.finished:
-                self._guarded(sequence, lambda s=sequence, own=own: flight.append((s, s.read(own))))  # type: ignore[misc]
+                with self._isolating(sequence):
+                    flight.append((sequence, sequence.read(own)))
         if self.model.pipelines:
             mx.async_eval([results for _, results in flight])
         self._land()
@@ -100,12 +100,14 @@ class Decoder:
     def _land(self) -> None:
         flight, self._flight = self._flight, []
         for sequence, results in flight:
-            self._guarded(sequence, lambda s=sequence, results=results: s.record(results))  # type: ignore[misc]
+            with self._isolating(sequence):
+                sequence.record(results)
 
-    def _guarded(self, sequence: Sequence, action: Callable[[], Any]) -> None:
+    @contextlib.contextmanager
+    def _isolating(self, sequence: Sequence) -> Iterator[None]:
         """What goes wrong for one sequence ends that one alone."""
         try:
-            action()
+            yield
         except RequestError as error:
             sequence.finish(error)
         except Exception as error:
@@ -130,7 +132,8 @@ class Decoder:
             sequence.suspect = False
         for sequence in list(self.scheduler.running):
             if sequence.wants_step and not sequence.pending:
-                self._guarded(sequence, sequence.filled)
+                with self._isolating(sequence):
+                    sequence.filled()
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_CLEARS == 0:  # writes that no logit depends on would pile up unevaluated
             mx.async_eval([sequence.cache.arrays() for sequence in self.scheduler.running])

@@ -82,10 +82,8 @@ class Generation(Sequence):
                 return self.finish(RequestError(500, NOT_FINITE))
             guessed = draft[i : i + 1] == [token]
             self.accepted += guessed
-            self._emit(
-                token,
-                Logprob(token, logprobs[1][i][0], ranked(logprobs[0][i][1:], logprobs[1][i][1:])) if logprobs else None,
-            )
+            ids, values = (column[i] for column in logprobs) if logprobs else ([], [])
+            self._emit(token, Logprob(token, values[0], ranked(ids[1:], values[1:])) if logprobs else None)
             if not guessed:
                 break
         if draft:

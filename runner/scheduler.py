@@ -134,9 +134,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.started = cache.length, time.perf_counter_ns()
         if self._store.needs_snapshots:
-            near_end = min(
-                sequence.first_read, max(sequence.prompt_length - _SNAPSHOT_BEFORE_END, 0) or sequence.prompt_length - 1
-            )
+            prompt = sequence.prompt_length
+            near_end = min(sequence.first_read, prompt - (_SNAPSHOT_BEFORE_END if prompt > _SNAPSHOT_BEFORE_END else 1))
             sequence.marks = {near_end} if near_end > cache.length else set()
             if known >= cache.length + _WORTH_SHARING:  # a branch point that has no snapshot yet
                 sequence.marks.add(known)

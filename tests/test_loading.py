@@ -157,6 +157,10 @@ def breakages():
         writer.close()
         return folder / "m.gguf"
 
+    def mistyped(store, folder):
+        edit_json(folder / "config.json", hidden_size="64")
+        return folder
+
     def cut_folder(store, folder):
         (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
         return folder
@@ -167,6 +171,7 @@ def breakages():
         (blob(lambda path: path.write_bytes(b"x")), "is cut off .* pull or create tiny again"),
         (gguf_manifest, "GGUF model; use its safetensors"),
         (gguf_file, "GGUF language model; use its safetensors"),
+        (mistyped, 'hidden_size is "64"; make it a whole number'),
         (cut_folder, "cut off or damaged .* download or export"),
         (lambda *_: "nobody/nothing", "is not a folder.* check the name"),
     ]

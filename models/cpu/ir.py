@@ -13,7 +13,7 @@ from llvmlite import ir
 from mlxrunner.models.cpu.target import Target
 
 Type = Any
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, PTR = ir.HalfType(), ir.FloatType(), ir.PointerType()
 
 _builder: Any = None

@@ -59,9 +59,6 @@ class Compiler:
         """The kernel as a Python callable that releases the GIL."""
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)(self.address(kernel))
 
-    def assembly(self, kernel: Kernel) -> str:
-        return str(self._machine.emit_assembly(self._optimised("kernel", kernel)))
-
     def _optimised(self, name: str, kernel: Kernel) -> Any:
         module = llvm.parse_assembly(ir.emit(name, self.target, _PARAMETERS, partial(kernel[0], *kernel[1:])))
         module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)

@@ -130,8 +130,9 @@ def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Va
 
 def _panel(form: Format, steps: Value, panel: Value, column: Value, items: Value, count: Value) -> None:
     """One panel against `count` items, each a pair of pointers: activations and results."""
-    lanes, most = ir.target().lanes, 8 if ir.target().registers == 32 else 5  # rows in a register tile
-    tile = _quantized_tile if form.bits else _dense_tile
+    lanes, roomy = ir.target().lanes, ir.target().registers == 32
+    # `most` is the rows in a register tile.
+    tile, most = (_quantized_tile, 8 if roomy else 5) if form.bits else (_dense_tile, 12 if roomy else 6)
     tiles = (count + (most - 1)) // most
     for index in ir.loop(0, tiles):
         # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.

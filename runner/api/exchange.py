@@ -9,6 +9,7 @@ import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -170,24 +171,15 @@ class Exchange:
 Handler = Callable[[Exchange], Awaitable[Response]]
 
 
+@dataclass
 class Endpoint:
     """An ASGI application around a handler, with errors in the shape of the handler's API."""
 
-    def __init__(
-        self,
-        handler: Handler,
-        on_error: Callable[[RequestError], Response],
-        service: Service,
-        active: set[Exchange],
-        guard: Callable[[Headers], None],
-    ) -> None:
-        self._handler, self._on_error, self._service, self._active, self._guard = (
-            handler,
-            on_error,
-            service,
-            active,
-            guard,
-        )
+    _handler: Handler
+    _on_error: Callable[[RequestError], Response]
+    _service: Service
+    _active: set[Exchange]
+    _guard: Callable[[Headers], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -220,11 +212,10 @@ class Endpoint:
             log.warning("%s failed with %s", scope["path"], type(error).__name__)
             log.debug("its traceback", exc_info=error)
             response = self._refusal(RequestError(500, f"{type(error).__name__}: {error}"))
-        await (
-            exchange.stream(response, send)
-            if isinstance(response, StreamingResponse)
-            else response(scope, receive, send)
-        )
+        if isinstance(response, StreamingResponse):
+            await exchange.stream(response, send)
+        else:
+            await response(scope, receive, send)
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytes:

@@ -228,13 +228,13 @@ async def chat_completions(exchange: Exchange) -> Response:
 
 def _merged(chunks: list[dict[str, Any]]) -> dict[str, Any]:
     deltas = [chunk.pop("delta") for chunk in chunks]
-    message: dict[str, Any] = {
-        key: "".join(d.get(key, "") for d in deltas) for key in ("role", "content", "reasoning", "reasoning_content")
-    }
-    message = {key: value for key, value in message.items() if value or key == "content"}
-    if calls := [
-        {k: v for k, v in call.items() if k != "index"} for delta in deltas for call in delta.get("tool_calls", [])
-    ]:
+    message: dict[str, Any] = {}
+    for key in ("role", "content", "reasoning", "reasoning_content"):
+        if (text := "".join(delta.get(key, "") for delta in deltas)) or key == "content":
+            message[key] = text
+    if calls := [call for delta in deltas for call in delta.get("tool_calls", [])]:
+        for call in calls:
+            del call["index"]
         message |= {"tool_calls": calls, "content": message["content"] or None}
     logprobs = [entry for chunk in chunks if chunk["logprobs"] for entry in chunk["logprobs"]["content"]]
     return chunks[-1] | {"message": message, "logprobs": {"content": logprobs} if logprobs else None}

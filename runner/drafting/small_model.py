@@ -33,9 +33,8 @@ class SmallModelDrafter(Drafter):
     def catch_up(self, generation: Generation) -> None:
         follower = self._settled(generation)
         while follower and (count := min(len(generation.tokens) - follower.base - 2, self._model.step_tokens)) > 0:
-            self._model.step(
-                [Row(follower.cache, self._known(generation.tokens[follower.base : follower.base + count]), 0)]
-            )
+            tokens = self._known(generation.tokens[follower.base : follower.base + count])
+            self._model.step([Row(follower.cache, tokens, 0)])
             follower.base += count
 
     def _known(self, tokens: list[int]) -> list[int]:
@@ -57,23 +56,13 @@ class SmallModelDrafter(Drafter):
         active = {g: 1.0 for g in generations if self._settled(g)}  # the chance that all its guesses so far hold
         while active:
             started = time.perf_counter()
-            rows = []
-            for generation in active:
-                follower = self._followers[generation]
-                rows.append(
-                    Row(
-                        follower.cache,
-                        follower.guesses.tokens[-1:] or self._known(generation.tokens[follower.base :]),
-                        1,
-                    )
-                )
+            rows = [self._next_row(generation) for generation in active]
             for generation, logits in zip(list(active), self._model.step(rows)):
                 assert logits is not None
                 active[generation] *= self._guess(generation, logits[0, : self._vocab_size])
             seconds = time.perf_counter() - started
-            self._step_seconds += (
-                (min(seconds, 2 * self._step_seconds) - self._step_seconds) * 0.1 if self._step_seconds else seconds
-            )
+            usual = self._step_seconds or seconds
+            self._step_seconds = usual + (min(seconds, 2 * usual) - usual) * 0.1
             each = self._step_seconds / len(active)
             active = {
                 g: chance
@@ -82,6 +71,10 @@ class SmallModelDrafter(Drafter):
                 and worthwhile(chance * self._odds.overall, each)
             }
         return [self._followers[generation].guesses.draft() for generation in generations]
+
+    def _next_row(self, generation: Generation) -> Row:
+        follower = self._followers[generation]
+        return Row(follower.cache, follower.guesses.tokens[-1:] or self._known(generation.tokens[follower.base :]), 1)
 
     def _guess(self, generation: Generation, logits: Array) -> float:
         follower = self._followers[generation]

@@ -31,9 +31,9 @@ class Speculator:
         self._trial = Trial()
 
     def _costs_for(self, generations: list[Generation]) -> StepCosts:
-        return self._costs.get(len(generations)) or self._costs.setdefault(
-            len(generations), StepCosts(len(generations))
-        )
+        if (count := len(generations)) not in self._costs:
+            self._costs[count] = StepCosts(count)
+        return self._costs[count]
 
     def _can_draft(self, generations: list[Generation]) -> bool:
         return bool(self._drafters and generations and self._costs_for(generations).plain)

@@ -112,9 +112,8 @@ class DecisionService:
                     422, f"{field} has more options than fit in the model's {self.context} tokens", field
                 )
             room = min(len(state_ids), max(0, self.context - len(ids) - 2))
-            kept = (
-                state_ids[len(state_ids) - room :] if isinstance(state, list) else state_ids[:room]
-            )  # a list is a log
+            is_log = isinstance(state, list)  # whose end matters most
+            kept = state_ids[len(state_ids) - room :] if is_log else state_ids[:room]
             dropped[question.name] = len(state_ids) - room
             items.append(Item([*ids, self._sep, *kept, self._sep][: self.context], markers, KINDS.index(question.kind)))
         usage = {
@@ -152,9 +151,8 @@ def _option_texts(question: Question) -> list[str]:
 def _temperatures(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, float]:
     """By question type, and by type and option count. Laya's runtime clamps them; xDecision's does not."""
     try:
-        stated = dict(zip(KINDS, config.get("temperature", [1, 1, 1]), strict=True)) | config.get(
-            "temperature_by_options", {}
-        )
+        by_kind = dict(zip(KINDS, config.get("temperature", [1, 1, 1]), strict=True))
+        stated = by_kind | config.get("temperature_by_options", {})
         values = {key: float(value) for key, value in stated.items()}
     except (TypeError, ValueError) as error:
         raise LoadError(
