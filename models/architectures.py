@@ -7,8 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +15,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
+from mlxrunner.models import quirks
 from mlxrunner.models.checkpoint import Checkpoint, LoadError, Weights
 
 log = logging.getLogger(__name__)
@@ -72,25 +72,10 @@ def _classes(checkpoint: Checkpoint) -> tuple[Any, Any]:
         ) from error
 
 
-def _text_part(checkpoint: Checkpoint) -> Checkpoint:
-    """SmolVLM's is a Llama, under other names."""
-    outer = {key: value for key, value in checkpoint.config.items() if key in ("quantization", "tie_word_embeddings")}
-    config = {"model_type": "llama"} | outer | checkpoint.config["text_config"]
-
-    def read_weights() -> Weights:
-        renamed = {
-            re.sub(r"^(model\.text_model|language_model)\.", "model.", key).replace("model.lm_head", "lm_head"): array
-            for key, array in checkpoint.read_weights().items()
-        }
-        return {key: array for key, array in renamed.items() if not re.search(r"vision_model\.|connector\.", key)}
-
-    return replace(checkpoint, files={"config.json": json.dumps(config).encode()}, read_weights=read_weights)
-
-
 def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
     """The model with its weights still lazy."""
     if checkpoint.config.get("model_type") in ("idefics3", "smolvlm"):
-        checkpoint = _text_part(checkpoint)
+        checkpoint = quirks.text_part(checkpoint)
     model_class, args_class = _classes(checkpoint)
     config = dict(checkpoint.config)
     if checkpoint.quantization:
@@ -104,13 +89,13 @@ def build_model(checkpoint: Checkpoint, quantize: int | None = None) -> Module:
         raise LoadError(f"config.json of {checkpoint.name} does not fit its architecture: {cause}") from error
 
     if config["model_type"] == "phi3small":
-        _keep_sparse_attention_causal(model)
+        quirks.keep_sparse_attention_causal(model)
 
     weights = checkpoint.read_weights()
     stored = set(weights)
     if hasattr(model, "sanitize"):
         weights = model.sanitize(weights)
-    _stack_expert_companions(weights)
+    quirks.stack_expert_companions(weights)
     if method and "quantization" not in config:
         if method.get("quant_method") in ("awq", "gptq"):
             weights, _ = mlx_lm("utils")._transform_awq_weights(weights, method)
@@ -125,18 +110,6 @@ def _mistyped_setting(args_class: Any, config: dict[str, Any]) -> str | None:
         if key in config and kind in (int, float) and type(config[key]) not in (int, kind):
             return f"{key} is {json.dumps(config[key])}; make it a {'whole ' * (kind is int)}number"
     return None
-
-
-def _keep_sparse_attention_causal(model: Module) -> None:
-    """mlx-lm adds a mask of booleans to these layers' scores, which hides nothing: a prompt would see its future."""
-
-    def attend(original: Any, *args: mx.array, mask: mx.array | None, **options: Any) -> Any:
-        return original(
-            *args, mask=None if mask is None else mx.where(mask, 0, -mx.inf).astype(args[0].dtype), **options
-        )
-
-    for layer in model.layers:
-        layer.self_attn._block_sparse_attention = partial(attend, layer.self_attn._block_sparse_attention)
 
 
 def fill(model: Module, weights: Weights, checkpoint: Checkpoint, quantize: int | None) -> Module:
@@ -187,15 +160,6 @@ def materialise(model: Module) -> int:
     for _, array in parameters:
         mx.eval(array)
     return sum(array.nbytes for _, array in parameters)
-
-
-def _stack_expert_companions(weights: Weights) -> None:
-    """mlx-lm stacks per-expert weights, but in some architectures not the scales and biases that go with them."""
-    for key in [key for key in weights if ".experts.0." in key]:
-        stacked = key.replace(".experts.0.", ".switch_mlp.")
-        if (weight := weights.get(stacked.rpartition(".")[0] + ".weight")) is not None:
-            names = (key.replace(".experts.0.", f".experts.{i}.") for i in range(len(weight)))
-            weights[stacked] = mx.stack([weights.pop(name) for name in names])
 
 
 def _is_extra_head(key: str, layers: int | None) -> bool:
