@@ -1,5 +1,6 @@
 """Decision models against the laya package. This shows parity, not accuracy."""
 
+import itertools
 import math
 import random
 import shutil
@@ -8,9 +9,13 @@ import laya
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from mlxrunner.api.fields import Fields
+from mlxrunner.api.systemone import _question
 from mlxrunner.client import RunnerDied
 from mlxrunner.models.checkpoint import LoadError
 from mlxrunner.models.sources import find_checkpoint
+from mlxrunner.scoring.decision import DecisionService
+from mlxrunner.settings import Settings
 from tests.conftest import edit_json
 from tests.decision_models import write_gguf, write_laya
 from tests.harness import Server
@@ -43,6 +48,16 @@ def test_answers_and_usage_equal_the_laya_packages(folder, kernels):
             assert_same(ours["usage"], theirs["usage"])
             assert ours["usage"]["options"]["many"]["distinct"] == 1
         assert "cannot generate" in server.http.post("/completion", json={"prompt": "x"}).text
+
+
+def test_token_ids_equal_the_laya_packages(folder):
+    agent, seen = laya.load(str(folder), device="cpu"), []
+    agent.model.encoder.embeddings.tok_embeddings.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].tolist()))
+    service = DecisionService(find_checkpoint(str(folder), download=False), Settings(), print)
+    for state, (name, asked) in itertools.product(STATES, ASKED.items()):
+        agent.predict(state, {name: asked})
+        (item,) = service.lay_out(state, [_question(name, Fields(asked))]).items
+        assert [item.ids] == seen[-1]
 
 
 def test_modernbert_base(tmp_path):

@@ -117,6 +117,14 @@ def test_store_names(path, names, store, tiny):
         assert find_checkpoint(name, download=False).config["model_type"] == "llama"
 
 
+def test_the_linux_services_store_is_found(store, tiny, monkeypatch, tmp_path):
+    store.manifest(store.layers(tiny()))
+    monkeypatch.delenv("OLLAMA_MODELS")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("mlxrunner.models.store._SERVICE_STORES", [str(store.root)])
+    assert find_checkpoint("tiny", download=False).tensor_files
+
+
 def test_glm_generates_from_a_manifest_and_skips_its_prediction_head(store, tiny, caplog):
     head = {"model.layers.4.eh_proj.weight": mx.zeros((4, 4))}
     store.manifest(store.layers(tiny("glm4_moe_lite"), "per-expert", edit=lambda weights: weights | head))

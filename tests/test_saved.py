@@ -4,6 +4,8 @@ import json
 import random
 import shutil
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,10 +93,19 @@ def test_damaged_files_are_refused_by_name(tiny, tmp_path):
             file.load("identity", local.decoder.prefix)
 
 
+KILLED_SAVE = """
+import os, pathlib, sys
+from mlxrunner.cache import saved
+saved.save_file = lambda tensors, path, metadata: (path.write_bytes(b"half"), os.kill(os.getpid(), 9))
+saved.SavedCache(pathlib.Path(sys.argv[1]), "a")._write({}, {})
+"""
+
+
 def test_a_failed_or_killed_save_leaves_the_old_file(tiny, tmp_path, monkeypatch):
     local, file = Local(tiny()), SavedCache(tmp_path, "a")
     save(local, file, [5, 6, 7])
-    (tmp_path / ".saving-4194303").mkdir()  # what a killed writer leaves
+    assert subprocess.run([sys.executable, "-c", KILLED_SAVE, tmp_path]).returncode == -9
+    assert len(list(tmp_path.iterdir())) == 2  # the next save clears what the killed one left
 
     def full_disk(tensors, path, metadata):
         path.write_bytes(b"half")
