@@ -10,7 +10,7 @@ run: .venv/installed
 	$(BIN)/mlxrunner run "$(MODEL)" "$(PROMPT)"
 
 test: .venv/installed-dev $(OLLAMA)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -145,6 +145,21 @@ def drafting():
         interleaved({f"1.7B 8-bit quoting: {name}": lambda _, r=r: rate(r, quote) for name, r in runners.items()}, 2)
 
 
+def futile_drafting():
+    """Nothing repeats at this temperature, and the draft model is slower than its target."""
+
+    def rate(runner, turn):
+        runner.generate(essay(turn), num_predict=400, temperature=2, seed=turn, logit_bias={2: -100})
+        return runner.profile.tokens_per_second
+
+    settings = {"no drafting": {"no_drafting": True}, "default": {}, "360M draft": {"draft": mlx_model("360M", 16)}}
+    with contextlib.ExitStack() as stack:
+        runners = {
+            name: stack.enter_context(Runner.spawn(mlx_model("135M", 8), **own)) for name, own in settings.items()
+        }
+        interleaved({f"135M 8-bit noise: {name}": lambda t, r=r: rate(r, t) for name, r in runners.items()}, 9)
+
+
 def caching():
     with tempfile.TemporaryDirectory() as folder, Runner.spawn(mlx_model("1.7B", 4), cache_dir=folder) as runner:
         prompt = document(2000)
@@ -231,6 +246,6 @@ def vision():
 
 if __name__ == "__main__":
     mx.disable_compile()
-    for each in (models, architectures, features, drafting, caching, interfaces, decisions, vision):
+    for each in (models, architectures, features, drafting, futile_drafting, caching, interfaces, decisions, vision):
         if each.__name__ in sys.argv[1:] or not sys.argv[1:]:
             each()
