@@ -68,11 +68,12 @@ class Decoder:
             started, overlapped = time.perf_counter(), bool(self._flight)
             drafts = 0 if overlapped else self.speculator.draft(decoding, self.prefix)
             self._run(feeds, prefills)
-            if prefills or drafts or not self.model.pipelines or any(s.suspect for s in sequences):
+            watched = self.speculator.on_trial or any(s.suspect for s in sequences)
+            if prefills or drafts or watched or not self.model.pipelines:
                 self._land()
-            if feeds and not prefills and (overlapped or not self._flight):
+            if overlapped or not self._flight:
                 rows = sum(feed.size for feed in feeds) + drafts
-                self.speculator.timed(decoding, rows, time.perf_counter() - started)
+                self.speculator.timed([] if prefills else decoding, rows, time.perf_counter() - started)
         except Exception as error:
             self._recover(sequences, error)
         else:

@@ -1,8 +1,10 @@
 """Drafting changes nothing but the speed."""
 
+import itertools
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,8 +15,8 @@ from dflash import model_mlx as dflash
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
-from mlxrunner.drafting.costs import StepCosts
-from mlxrunner.drafting.drafter import Draft, Drafter
+from mlxrunner.drafting.costs import StepCosts, Trial
+from mlxrunner.drafting.drafter import NO_DRAFT, Draft, Drafter
 from mlxrunner.drafting.speculator import Speculator
 from mlxrunner.models.checkpoint import LoadError
 from mlxrunner.models.step import Row, Tokens
@@ -120,6 +122,47 @@ def test_depth_falls_to_zero_where_rows_are_dear():
         for rows in [0, 1, 2, 4, 8] * 100:
             speculator.timed([Fake()], 1 + rows, 1 + rows * cost_per_row)
         assert speculator._depths([Fake()], [draft])[0] in wanted
+
+
+@pytest.mark.parametrize(
+    ("tokens", "catching_up", "reply", "least_speed"),
+    [(1, 0.3, 400, 0.97), (3, 0.1, 10, 0.97), (3, 0.1, 2000, 1.3)],
+    ids=["never right", "right, but slow to read long prompts", "right, on long replies"],
+)
+def test_a_drafter_that_costs_time_loses_under_three_percent(tokens, catching_up, reply, least_speed):
+    """In a simulation where a plain step takes 0.04 s, a drafted one 0.06 s and the prompt 20 s."""
+    trial, spent = Trial(), 0
+    for _ in range(300):
+        trial.worked(20)
+        spent, made, behind = spent + 20, 0, 20
+        while made < reply:
+            count, seconds = (1, 0.04) if trial.resting else (tokens, 0.06)
+            if trial.resting:
+                behind += seconds
+            else:
+                trial.caught_up(behind * catching_up)
+                trial.record(count, seconds, 0.04)
+                spent, behind = spent + behind * catching_up, 0
+            trial.worked(seconds)
+            spent, made = spent + seconds, made + count
+        trial.review()
+    assert 300 * (20 + reply * 0.04) / spent > least_speed
+
+
+def test_a_drafter_that_offers_nothing_is_rested(kernels, tiny, monkeypatch):
+    ticks, rounds = itertools.count(), []
+
+    class Slow(Drafter):
+        def propose(self, generations, worthwhile):
+            rounds.extend(itertools.islice(ticks, 0, 10, 10))
+            return [NO_DRAFT] * len(generations)
+
+    for module in ("decoder", "drafting.speculator"):  # a clock that only looking at it, and drafting, move
+        monkeypatch.setattr(f"mlxrunner.{module}.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    local = Local(tiny())
+    local.decoder.speculator = Speculator([Slow()])
+    assert len(local.run(random_tokens(0, 20), 100, logit_bias={50: 100}).tokens) == 100
+    assert 0 < len(rounds) < 5
 
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}

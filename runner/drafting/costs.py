@@ -6,7 +6,8 @@ _FIRST_GUESS = 0.6  # a row adds this much of a plain step, over the sequences p
 _MOST_DEVIATION = 1.25  # a single slow step is more likely the machine's doing than the draft's
 _FORGETTING = 0.999  # per plain step, so that a depth that was once timed badly gets tried again
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 24.0  # in plain steps
-_REST_PER_LOSS = 60  # plain steps of rest for each one lost, which keeps the loss under 2%
+_ALLOWANCE = 0.015  # the share of all working time that may be lost on trying a drafter
+_MOST_SAVED = 10.0  # seconds; older gains excuse no loss
 
 
 class StepCosts:
@@ -48,19 +49,35 @@ class StepCosts:
 
 
 class Trial:
-    """Keeps the account of drafters that cost time. Gains build credit; when it is gone, they rest."""
+    """Keeps the accounts of drafters that cost time, and rests them until the allowance has made up for a loss.
+
+    Credit follows the rounds alone, and ends a bad run within a few steps. The balance counts catching up as well,
+    which takes a reply to earn back, so it is reviewed only when one ends.
+    """
 
     def __init__(self) -> None:
-        self.resting = 0  # steps
+        self.resting = False
         self.rate = 1.0  # tokens per sequence in the time of a plain step
         self._credit = _FIRST_CREDIT
+        self._balance = 1.0  # seconds; a first use is slow
         self._tokens = self._cost = 8.0
 
-    def record(self, tokens: float, cost: float) -> None:
-        """A round gave `tokens` per sequence in the time of `cost` plain steps."""
-        self._tokens, self._cost = self._tokens * 0.9 + tokens, self._cost * 0.9 + cost
+    def worked(self, seconds: float) -> None:
+        self._balance = min(self._balance + seconds * _ALLOWANCE, _MOST_SAVED)
+        self.resting &= self._balance < 0
+
+    def caught_up(self, seconds: float) -> None:
+        self._balance -= seconds
+
+    def record(self, tokens: float, seconds: float, plain: float) -> None:
+        """A round gave `tokens` per sequence in `seconds`, where a plain step takes `plain`."""
+        self._tokens, self._cost = self._tokens * 0.9 + tokens, self._cost * 0.9 + seconds / plain
         self.rate = max(1.0, self._tokens / self._cost)
-        self._credit = min(self._credit + tokens - cost, _MOST_CREDIT)
+        self._credit = min(self._credit + tokens - seconds / plain, _MOST_CREDIT)
+        self._balance += tokens * plain - seconds
         if self._credit < 0:
-            self.resting = round((_FIRST_CREDIT - self._credit) * _REST_PER_LOSS)
-            self._credit = _FIRST_CREDIT
+            self._credit, self._balance = _FIRST_CREDIT, min(self._balance, -_FIRST_CREDIT * plain)
+            self.review()
+
+    def review(self) -> None:
+        self.resting = self._balance < 0

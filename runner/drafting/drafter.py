@@ -28,7 +28,7 @@ class Drafter(ABC):
         """For each generation, guesses at what follows its `tokens`."""
 
     def catch_up(self, generation: Generation) -> None:  # noqa: B027
-        """Takes in what was not seen yet, such as the prompt. This is paid once, so it is not timed as drafting."""
+        """Takes in what was not seen yet, such as the prompt. This is paid once, so it is timed apart."""
 
     def forget(self, generation: Generation) -> None:  # noqa: B027
         """The generation has ended."""

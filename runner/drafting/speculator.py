@@ -30,6 +30,11 @@ class Speculator:
         self._drafting_seconds = self._catching_up = 0.0
         self._trial = Trial()
 
+    @property
+    def on_trial(self) -> bool:
+        """Whether a drafter spent time on the current step. Such a step must be waited for and timed, drafts or not."""
+        return bool(self._lengths)
+
     def _costs_for(self, generations: list[Generation]) -> StepCosts:
         if (count := len(generations)) not in self._costs:
             self._costs[count] = StepCosts(count)
@@ -90,6 +95,7 @@ class Speculator:
                 drafts[i] = max(drafts[i], draft, key=lambda draft: sum(_reach(draft)))
             self._drafting_seconds += time.perf_counter() - begun
             self._lengths = [generation.length for generation in generations]
+        self._trial.caught_up(self._catching_up)
 
     def _limit(self, generation: Generation) -> int:
         return 0 if generation.pending > _MOST_REFED else min(MOST_TOKENS, generation.remaining - 1)
@@ -119,19 +125,19 @@ class Speculator:
         return depths
 
     def timed(self, generations: list[Generation], rows: int, seconds: float) -> None:
-        """Learns from a step that fed `rows` tokens for these generations and no others."""
-        if not self._drafters:
-            return
-        costs = self._costs_for(generations)
-        costs.record(rows - len(generations), seconds - self._drafting_seconds)
-        if self._lengths:
-            tokens = sum(g.length - before for g, before in zip(generations, self._lengths)) / len(generations)
-            self._trial.record(tokens, (seconds - self._catching_up) / costs.plain)
-        self._trial.resting = max(0, self._trial.resting - 1)
+        """Learns from a step that fed `rows` tokens for these generations; none are given if it prefilled too."""
+        if self._drafters and generations:
+            costs = self._costs_for(generations)
+            costs.record(rows - len(generations), seconds - self._drafting_seconds)
+            if self._lengths:
+                tokens = sum(g.length - before for g, before in zip(generations, self._lengths)) / len(generations)
+                self._trial.record(tokens, seconds - self._catching_up, costs.plain)
+        self._trial.worked(seconds)
         self._lengths, self._drafting_seconds, self._catching_up = [], 0.0, 0.0
 
     def forget(self, sequence: Sequence) -> None:
         if isinstance(sequence, Generation):
+            self._trial.review()
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
