@@ -16,6 +16,8 @@ from bench.peers import LlamaServer, MlxLm, Ollama, Ours
 from bench.workloads import WORKLOADS, first_token
 from mlxrunner.models.load import uses_kernels
 
+BITS_READ = {4: 4.5, 8: 8.5, 16: 12}  # per weight, as the CPU kernels hold them
+
 
 def entrants(work):
     """(kind, model, flags) for every peer that is there."""
@@ -60,7 +62,7 @@ def share_of_limit(work, figure, value, limits):
         sum(f.stat().st_size for f in checkpoint(work.size).tensor_files) / 2,
     )
     if limits and figure.startswith("decode,"):
-        return value * weights * (work.bits + 0.5 * (work.bits < 16)) / 8 / median(limits["bandwidth"])
+        return value * weights * BITS_READ[work.bits] / 8 / median(limits["bandwidth"])
     if limits and figure.startswith("prefill of 1,"):
         rate = median(limits["float" if work.bits == 16 else f"{work.bits}-bit"])
         return value * (weights - config["vocab_size"] * config["hidden_size"]) / rate

@@ -70,7 +70,7 @@ class Tail:
 
 @dataclass(eq=False)
 class Op:
-    kernel: Kernel
+    kernel: Kernel  # a Matrix in it stands for its format, which is known once it is packed
     operands: list[Tensor | Matrix | Scratch | Tail | int]  # the first is written; other tensors are read
     wide: bool = False  # sees all rows at once and shares out its own work
     stateful: bool = False  # touches a cache, so every row needs it

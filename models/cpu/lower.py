@@ -209,17 +209,17 @@ class Lowering:
             kernel = (product.quantize_activations, form.bits, form.group, x.size)
             x = self.graph.once(kernel, (vectors * input_bytes // 4,), False, x)
         result = new_tensor((*shape[:-1], matrix.padded_outputs))
-        scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count))
+        scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count, matrix.inputs, self._lanes))
         numbers = (matrix.inputs, matrix.panels, matrix.count, slots, slots // vectors, input_bytes)
         operands = [result, x, self.graph.dense(choices), matrix, scratch, *numbers, Tail()]
-        self.graph.ops.append(Op((product.product, form), operands, wide=True))
+        self.graph.ops.append(Op((product.product, matrix), operands, wide=True))
         return result.narrow(-1, 0, matrix.outputs)
 
     def _for_lookup(self, shape: Shape, module: Module, ids: Tensor) -> Tensor:
         if ids.size != 1:
             raise Unsupported("several embeddings per token")
         matrix = self._matrix(module)
-        return self.graph.once((product.lookup, matrix.form, matrix.outputs, matrix.inputs), shape, True, ids, matrix)
+        return self.graph.once((product.lookup, matrix, matrix.outputs, matrix.inputs), shape, True, ids, matrix)
 
     def _sides(self, index: int) -> tuple[int, tuple[attention.Side, ...]]:
         layer = self._layers[index]

@@ -5,7 +5,7 @@ Their arguments are plain words: the number of outputs, the steps in each, the f
 
 from collections.abc import Iterator
 
-from mlxrunner.models.cpu import ir, simd
+from mlxrunner.models.cpu import bfloat12, ir, simd
 from mlxrunner.models.cpu.ir import I8, I16, I32, PTR, Value, select
 from mlxrunner.models.cpu.product import PANEL_VECTORS, Format
 
@@ -23,25 +23,28 @@ def _cells(form: Format, arguments: Value) -> Iterator[tuple[Value, Value, Value
 
 
 def _put(form: Format, place: Value, column: Value, elements: list[Value]) -> None:
-    for element, size in zip(elements, _element_bytes(form)):
+    for element, size in zip(elements, form.elements):
         (place + column * size).store(element)
         place += size * ir.target().lanes * PANEL_VECTORS
 
 
-def _element_bytes(form: Format) -> list[int]:
-    if not form.bits:
-        return [form.step_bytes]
-    return [4] * (form.group * form.bits // 32) + [simd.ELEMENT_BYTES[form.dtype]] * 2
-
-
 def interleave(form: Format, arguments: Value, *_: Value) -> None:
     """Sources: the weights or codes, and with codes the scales and the biases."""
-    sizes, sources = _element_bytes(form), [arguments.word(3 + i, PTR) for i in range(3 if form.bits else 1)]
+    sizes, sources = form.elements, [arguments.word(3 + i, PTR) for i in range(3 if form.bits else 1)]
     for place, column, index in _cells(form, arguments):
         words = len(sizes) - len(sources) + 1
         addresses = [sources[0] + (index * words + word) * sizes[0] for word in range(words)]
         addresses += [source + index * sizes[-1] for source in sources[1:]]
         _put(form, place, column, [at.load(I32 if size == 4 else I16) for at, size in zip(addresses, sizes)])
+
+
+def narrow(form: Format, arguments: Value, *_: Value) -> None:
+    """Source: bfloat16 weights. After it: their window of exponents, and a flag to fill for each step."""
+    source, window, flags = arguments.word(3, PTR), arguments.word(4), arguments.word(5, PTR)
+    for place, column, index in _cells(form, arguments):
+        words, clipped = bfloat12.encode(source + index * (form.step_inputs * 2), window)
+        _put(form, place, column, words)
+        (flags + index).store(clipped.to(I8, signed=False))
 
 
 def quantize(form: Format, dtype: str, arguments: Value, *_: Value) -> None:

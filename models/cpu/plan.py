@@ -4,7 +4,6 @@ Stages alternate: row operations, which one thread takes a row through, then wid
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,12 +38,11 @@ class Program:
         inputs: list[Tensor],
         results: list[Tensor],
         compiler: Compiler,
-        weights: Callable[[Matrix], int],
         rows: int,
         threads: int,
     ) -> None:
         """`results` are computed for the wanted rows. `setup` must run once, on one row, before `calls` do."""
-        self._compiler, self._weights, self._rows, self._threads = compiler, weights, rows, threads
+        self._compiler, self._rows, self._threads = compiler, rows, threads
         self._held: list[Any] = []
         self._places: dict[Storage, Place] = {}
         self._memory: dict[Storage, Any] = {}
@@ -120,7 +118,7 @@ class Program:
             return start + operand.offset * 4, row, thread
         if isinstance(operand, Scratch):
             return self._scratch
-        number = self._weights(operand) if isinstance(operand, Matrix) else operand
+        number = operand.address if isinstance(operand, Matrix) else operand
         return (op not in self._body if isinstance(operand, Tail) else number), 0, 0
 
     def _table(self, entries: list[Any]) -> Any:
@@ -133,7 +131,8 @@ class Program:
             operands = self._table([self._operand(op, operand) for op in stage for operand in op.operands])
             own, start = [], address(operands)
             for op in stage:
-                own.append([self._compiler.address(op.kernel), start, op not in self._body, -1])
+                kernel = tuple(part.form if isinstance(part, Matrix) else part for part in op.kernel)
+                own.append([self._compiler.address(kernel), start, op not in self._body, -1])
                 start += len(op.operands) * operands.strides[0]
             if not stage[0].wide:
                 arguments = self._table([address(self._table(own)), len(own), self._body.isdisjoint(stage)])

@@ -9,7 +9,7 @@ of rows, so a row's result does not depend on its batch.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlxrunner.models.cpu import ir, simd
+from mlxrunner.models.cpu import bfloat12, ir, simd
 from mlxrunner.models.cpu.abi import Operands, Step, claim
 from mlxrunner.models.cpu.ir import F32, I8, I16, I32, I64, PTR, Value, Var, vector
 from mlxrunner.models.cpu.rowwise import addresses, checked_index
@@ -33,16 +33,25 @@ class Format(NamedTuple):
     @property
     def step_inputs(self) -> int:
         """Inputs per repetition of a panel's pattern."""
-        return self.group or (2 if self.dtype == "bfloat16" else 1)
+        return self.group or {"bfloat16": 2, bfloat12.NAME: bfloat12.STEP_INPUTS}.get(self.dtype, 1)
+
+    @property
+    def elements(self) -> list[int]:
+        """The sizes of what an output has in one repetition. A panel holds each for all its outputs, then the next."""
+        if self.dtype == bfloat12.NAME:
+            return [4] * bfloat12.STEP_WORDS
+        size = simd.ELEMENT_BYTES[self.dtype]
+        return [4] * (self.group * self.bits // 32) + [size] * 2 if self.bits else [self.step_inputs * size]
 
     @property
     def step_bytes(self) -> int:
-        """Bytes per output in one repetition."""
-        size = simd.ELEMENT_BYTES[self.dtype]
-        return self.group * self.bits // 8 + 2 * size if self.bits else self.step_inputs * size
+        return sum(self.elements)
 
     def activation_bytes(self, inputs: int) -> int:
         return inputs // self.group * (self.code_bytes + _TRAILER) if self.bits else inputs * 4
+
+
+WIDE, NARROW = Format("bfloat16"), Format(bfloat12.NAME)
 
 
 def quantize_activations(bits: int, group: int, count: int, *frame: Value) -> None:
@@ -67,12 +76,28 @@ def quantize_activations(bits: int, group: int, count: int, *frame: Value) -> No
         (trailer + 8).store(simd.byte_start_word(halves[0] * -8, halves[1] * -8))
 
 
-def _dense_words(form: Format, weights: Value) -> list[Value]:
+def _pairs(form: Format, weights: Value, width: int | None = None) -> list[Value]:
+    """One step's words of two bfloat16."""
+    stride = 4 * ir.target().lanes * PANEL_VECTORS
+    words = [(weights + i * stride).load(vector(I32, width)) for i in range(len(form.elements))]
+    return bfloat12.decode(words) if form == NARROW else words
+
+
+def _dense_words(form: Format, weights: Value, width: int | None = None) -> list[Value]:
     """The weights of one step for a vector of outputs, one vector per input."""
-    if form.dtype != "bfloat16":
-        return [simd.floats(weights, dtype=form.dtype)]
-    word = weights.load(vector(I32))
-    return [(word << 16).view(F32), (word & -65536).view(F32)]
+    if form not in (NARROW, WIDE):
+        return [simd.floats(weights, width, form.dtype)]
+    return [half.view(F32) for word in _pairs(form, weights, width) for half in (word << 16, word & -65536)]
+
+
+def _widen(steps: Value, panel: Value, copy: Value) -> None:
+    size = 4 * ir.target().lanes
+    for step in ir.loop(0, steps):
+        source = panel + step * (bfloat12.STEP_WORDS * PANEL_VECTORS * size)
+        _prefetch(source + _AHEAD, bfloat12.STEP_WORDS * PANEL_VECTORS * size)
+        for v in _VECTORS:
+            for i, word in enumerate(pairs := _pairs(NARROW, source + v * size)):
+                (copy + ((step * len(pairs) + i) * PANEL_VECTORS + v) * size).store(word)
 
 
 def _prefetch(address: Value, nbytes: int) -> None:
@@ -81,13 +106,14 @@ def _prefetch(address: Value, nbytes: int) -> None:
 
 
 def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Value, ahead: Value) -> list[list[Var]]:
-    size = form.step_bytes * ir.target().lanes
+    size, stride = form.step_bytes * ir.target().lanes, form.elements[0] * ir.target().lanes
     totals = [[Var(simd.zeros()) for _ in _VECTORS] for _ in rows]
     for step in ir.loop(0, steps):
         at = step * (size * PANEL_VECTORS)
-        _prefetch(panel + at + ahead, size * PANEL_VECTORS)
         for part in range(form.step_inputs):
-            weights = [_dense_words(form, panel + v * size + at)[part] for v in _VECTORS]
+            if part % 2 == 0 and part // 2 < len(form.elements):  # spread out, since a burst would be dropped
+                _prefetch(ahead + at + part // 2 * stride * PANEL_VECTORS, stride * PANEL_VECTORS)
+            weights = [_dense_words(form, panel + v * stride + at)[part] for v in _VECTORS]
             for row, own in zip(rows, totals):
                 x = (row + step * (form.step_inputs * 4) + part * 4).load(F32).splat()
                 for total, weight in zip(own, weights):
@@ -107,7 +133,7 @@ def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Va
         sums = [[Var(first) for _ in _VECTORS] for first in firsts]
         for word in ir.loop(0, words):
             at = start + word * (word_bytes * PANEL_VECTORS)
-            _prefetch(panel + at + ahead, word_bytes * PANEL_VECTORS)
+            _prefetch(ahead + at, word_bytes * PANEL_VECTORS)
             packed = [(panel + v * word_bytes + at).load(vector(I16, 2 * lanes)) for v in _VECTORS]
             for half in (0, 1):
                 weights = [(codes >> (half * form.bits)) & mask for codes in packed]
@@ -116,7 +142,7 @@ def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Va
                     for total, weight in zip(own, weights):
                         total.value = dot(total.value, weight, x)
         factors = start + words * word_bytes * PANEL_VECTORS
-        _prefetch(panel + factors + ahead, 2 * size * PANEL_VECTORS)
+        _prefetch(ahead + factors, 2 * size * PANEL_VECTORS)
         for v in _VECTORS:
             scale = simd.floats(panel + v * size + factors, dtype=form.dtype)
             bias = simd.floats(panel + v * size + factors + PANEL_VECTORS * size, dtype=form.dtype)
@@ -128,26 +154,51 @@ def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Va
     return totals
 
 
-def _panel(form: Format, steps: Value, panel: Value, column: Value, items: Value, count: Value) -> None:
-    """One panel against `count` items, each a pair of pointers: activations and results."""
-    lanes, roomy = ir.target().lanes, ir.target().registers == 32
-    # `most` is the rows in a register tile.
-    tile, most = (_quantized_tile, 8 if roomy else 5) if form.bits else (_dense_tile, 12 if roomy else 6)
-    tiles = (count + (most - 1)) // most
-    for index in ir.loop(0, tiles):
-        # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.
-        first, stop = count * index // tiles, count * (index + 1) // tiles
-        ahead = ir.select(index.equals(0), _AHEAD, steps * (form.step_bytes * lanes * PANEL_VECTORS))
-        for rows in range(1, most + 1):
-            with ir.when((stop - first).equals(rows)):
-                own = [items + (first + r) * 16 for r in range(rows)]
-                for item, results in zip(own, tile(form, steps, [item.word(0, PTR) for item in own], panel, ahead)):
-                    for v, total in enumerate(results):
-                        (item.word(1, PTR) + column + v * (lanes * 4)).store(total.value)
+class _Panel:
+    def __init__(self, form: Format, steps: Value, weights: Value, number: Value, column: Value) -> None:
+        """`column` is the byte at which its outputs start in a result."""
+        self.form, self.steps, self.column = form, steps, column
+        self.nbytes = steps * (form.step_bytes * ir.target().lanes * PANEL_VECTORS)
+        self.start = weights + number * self.nbytes
+        self.outliers = bfloat12.Outliers(weights, number) if form == NARROW else None
+
+    def multiply(self, items: Value, count: Value, scratch: Value) -> None:
+        """Each item is a pair of pointers: activations and results."""
+        if self.form != NARROW:
+            return self._tiles(self.form, self.steps, self.start, items, count)
+        few = count <= _tile_rows(self.form) * (2 if ir.target().registers == 32 else 1)
+        with ir.when(few):
+            self._tiles(NARROW, self.steps, self.start, items, count)
+        with ir.when(few.equals(0)):  # decoding once is cheaper than in every tile, and gives the same sums
+            _widen(self.steps, self.start, scratch)
+            self._tiles(WIDE, self.steps * (NARROW.step_inputs // WIDE.step_inputs), scratch, items, count)
+
+    def _tiles(self, form: Format, steps: Value, panel: Value, items: Value, count: Value) -> None:
+        lanes, most, tile = ir.target().lanes, _tile_rows(form), _quantized_tile if form.bits else _dense_tile
+        tiles = (count + (most - 1)) // most
+        for index in ir.loop(0, tiles):
+            # Tiles differ by one row at most. The first waits for memory; the others fetch the next panel.
+            first, stop = count * index // tiles, count * (index + 1) // tiles
+            ahead = self.start + ir.select(index.equals(0), _AHEAD, self.nbytes)
+            for height in range(1, most + 1):
+                with ir.when((stop - first).equals(height)):
+                    own = [items + (first + r) * 16 for r in range(height)]
+                    rows = [item.word(0, PTR) for item in own]
+                    totals = tile(form, steps, rows, panel, ahead)
+                    if self.outliers:
+                        self.outliers.mend(rows, totals)
+                    for item, results in zip(own, totals):
+                        for v, total in enumerate(results):
+                            (item.word(1, PTR) + self.column + v * (lanes * 4)).store(total.value)
 
 
-def scratch_bytes(items: int, matrices: int) -> int:
-    return items * 16 + (2 * matrices + 2) * 8
+def _tile_rows(form: Format) -> int:
+    roomy = ir.target().registers == 32
+    return (8 if roomy else 5) if form.bits else (12 if roomy else 6)
+
+
+def scratch_bytes(items: int, matrices: int, inputs: int, lanes: int) -> int:
+    return inputs * 2 * lanes * PANEL_VECTORS + (2 * matrices + 2) * 8 + items * 16
 
 
 def product(form: Format, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
@@ -160,9 +211,8 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
     rows = ir.select(tail > 0, step.word(Step.WANTED), step.word(Step.ROWS))
     columns = ir.target().lanes * PANEL_VECTORS
     steps = inputs // form.step_inputs
-    panel_bytes = steps * (form.step_bytes * columns)
-    # Scratch: where each matrix's items end, the matrices in use, and the items sorted by matrix.
-    ends = operands.at(4)
+    # Scratch: a widened panel, where each matrix's items end, the matrices in use, and the items sorted by matrix.
+    ends = operands.at(4) + inputs * (2 * columns)
     used = ends + (matrices + 1) * 8
     items = used + (matrices + 1) * 8
     used_count = Var(-1)
@@ -195,8 +245,8 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
         for task in ir.loop(first, ir.minimum(stop, used_count.value * panels)):
             matrix, panel = used.word(task // panels), task % panels
             start = ends.word(matrix)
-            weights = operands.at(3) + (matrix * panels + panel) * panel_bytes
-            _panel(form, steps, weights, panel * (columns * 4), items + start * 16, ends.word(matrix + 1) - start)
+            own = _Panel(form, steps, operands.at(3), matrix * panels + panel, panel * (columns * 4))
+            own.multiply(items + start * 16, ends.word(matrix + 1) - start, operands.at(4))
     return total
 
 
@@ -204,13 +254,15 @@ def lookup(form: Format, outputs: int, inputs: int, *frame: Value) -> None:
     """A row kernel: one row of a packed matrix, as an embedding. Operands: the result, the index, the weights."""
     arguments, step, row, thread = frame
     out, where, weights = addresses(arguments, row, thread, 3)
-    columns, size = ir.target().lanes * PANEL_VECTORS, simd.ELEMENT_BYTES[form.dtype]
+    columns, size = ir.target().lanes * PANEL_VECTORS, form.elements[-1]
     index, steps = checked_index(where, outputs, step), inputs // form.step_inputs
+    outliers = bfloat12.Outliers(weights, index // columns) if form == NARROW else None
     for each in ir.loop(0, steps):
         start, column = weights + (index // columns * steps + each) * (form.step_bytes * columns), index % columns
         result = out + each * (form.step_inputs * 4)
         if not form.bits:
-            result.store(simd.floats(start + column * form.step_bytes, form.step_inputs, form.dtype))
+            for i, weight in enumerate(_dense_words(form, start + column * size, 1)):
+                (result + i * 4).store(weight * outliers.scale if outliers else weight)
             continue
         per_word, words = 32 // form.bits, form.group * form.bits // 32
         factors = start + words * 4 * columns + column * size
@@ -219,3 +271,6 @@ def lookup(form: Format, outputs: int, inputs: int, *frame: Value) -> None:
             packed = (start + (word * columns + column) * 4).load(I32).splat(per_word)
             codes = (packed >> simd.lane_numbers(per_word) * form.bits) & (2**form.bits - 1)
             (result + word * (per_word * 4)).store(simd.fma(codes.to(F32), scale, bias))
+    for output, position, weight, _ in outliers or ():
+        with ir.when(output.to(I64).equals(index)):
+            (out + position * 4).store(weight)

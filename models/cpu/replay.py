@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrunner.cache.layout import Layer
-from mlxrunner.cache.pages import address, carve
+from mlxrunner.cache.pages import address, allocate
 from mlxrunner.models.architectures import Module
 from mlxrunner.models.cpu.abi import Run, Step
 from mlxrunner.models.cpu.jit import compiler
@@ -47,7 +47,7 @@ class Machine:
         self.nbytes = 0
         self.description = f"CPU kernels, {self.pool.threads} threads of {self.compiler.target.lanes * 32}-bit vectors"
         self._matrices: dict[int, Matrix] = {}
-        self._packed: dict[Matrix, Any] = {}
+        self._memory: list[Any] = []
 
     def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
         """Packs the weights that the functions use, emptying their modules unless it raises Unsupported."""
@@ -62,23 +62,21 @@ class Machine:
         return replays
 
     def _pack(self) -> None:
-        waiting = [matrix for matrix in self._matrices.values() if matrix not in self._packed]
-        self._packed.update(zip(waiting, carve([matrix.nbytes for matrix in waiting])))
-        self.nbytes += sum(matrix.nbytes for matrix in waiting)
+        waiting = [matrix for matrix in self._matrices.values() if not matrix.address]
+        self._memory.append(free := allocate(sum(matrix.nbytes for matrix in waiting)))
         cache_limit = mx.set_cache_limit(_REUSED_BYTES)
         with ThreadPoolExecutor(self.pool.threads) as workers:
-            running: list[Any] = []
+            running: list[Callable[[], None]] = []
             for matrix in waiting:  # the next matrix is read while this one is packed
-                earlier, running = running, matrix.pack(self._packed[matrix], workers, self.compiler)
-                for future in earlier:
-                    future.result()
-            for future in running:
-                future.result()
+                running.append(matrix.pack(free, workers, self.compiler))
+                free = free[matrix.nbytes :]
+                if len(running) > 1:
+                    running.pop(0)()
+            for finish in running:
+                finish()
+        self.nbytes += sum(matrix.nbytes + matrix.outliers.nbytes for matrix in waiting)
         mx.set_cache_limit(cache_limit)
         mx.clear_cache()
-
-    def address_of(self, matrix: Matrix) -> int:
-        return address(self._packed[matrix])
 
 
 class Replay:
@@ -89,7 +87,6 @@ class Replay:
             lowered.inputs,
             lowered.results,
             machine.compiler,
-            machine.address_of,
             self.rows,
             machine.pool.threads,
         )

@@ -8,19 +8,22 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxrunner.cache.pages import address
+from mlxrunner.cache.pages import LINE, address
 from mlxrunner.cache.storage import dtype_name, raw
 from mlxrunner.models.architectures import Module
-from mlxrunner.models.cpu import packing
+from mlxrunner.models.cpu import bfloat12, packing
 from mlxrunner.models.cpu.jit import Compiler, Kernel
-from mlxrunner.models.cpu.product import PANEL_VECTORS, Format
+from mlxrunner.models.cpu.product import NARROW, PANEL_VECTORS, WIDE, Format
 
 _E2M1_HALVES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _PIECE_BYTES = 4 << 20
 
 
 class Matrix:
-    """`count` matrices of [outputs, inputs], from a module with a `weight` and, if quantized, `scales` and `biases`."""
+    """`count` matrices of [outputs, inputs], from a module with a `weight` and, if quantized, `scales` and `biases`.
+
+    Packing may settle on a smaller `form` that takes the same activations.
+    """
 
     def __init__(self, module: Module, lanes: int) -> None:
         self._module = module
@@ -34,12 +37,19 @@ class Matrix:
                 bits = 4 if module.bits <= 4 else 8
                 self.form = Format(dtype_name(module["scales"].dtype), bits, min(module.group_size, 64))
             else:
-                self.form = Format("bfloat16", 8, module.group_size) if module.bits == 4 else Format("bfloat16")
+                self.form = Format("bfloat16", 8, module.group_size) if module.bits == 4 else WIDE
         elif self.inputs % self.form.step_inputs:
             self.form = Format("float32")
         self.panels = -(-self.outputs // self._columns)
         self.padded_outputs = self.panels * self._columns
-        self.nbytes = self.count * self.padded_outputs * (self.inputs // self.form.step_inputs) * self.form.step_bytes
+        self.address = 0  # of the first panel
+        self.outliers = np.zeros(0, np.int32)
+
+    @property
+    def nbytes(self) -> int:
+        """Whole cache lines, the first of which points to the outliers."""
+        steps: int = self.count * self.padded_outputs * (self.inputs // self.form.step_inputs)
+        return LINE + -(-steps * self.form.step_bytes // LINE) * LINE
 
     def _fields(self) -> list[Any]:
         """The arrays that make up a panel, each [count, outputs, elements]. Empties the module."""
@@ -62,27 +72,47 @@ class Matrix:
             fields = [raw(mx.dequantize(arrays["weight"], arrays["scales"], mode=module.mode).astype(mx.bfloat16))]
         return [field.reshape(self.count, self.outputs, -1) for field in fields]
 
-    def pack(self, memory: Any, workers: ThreadPoolExecutor, compiler: Compiler) -> list[Any]:
-        """Starts filling `memory`, and returns the futures to wait for."""
+    def _packer(self) -> tuple[Kernel, list[Any], int | None]:
+        """The kernel that packs this matrix, its source arrays, and the window if it is narrowed."""
         source = getattr(self._module, "__dict__", {}).pop("unquantized", None)
         if source and (self._module.mode, self._module.bits, self._module.group_size) == ("affine", *self.form[1:]):
             for name in ("weight", "scales", "biases"):
                 del self._module[name]
-            kernel: Kernel = (packing.quantize, self.form, dtype_name(source.weight.dtype))
-            fields = [raw(source.weight).reshape(self.count, self.outputs, -1)]
-        else:
-            kernel, fields = (packing.interleave, self.form), self._fields()
+            weights = raw(source.weight).reshape(self.count, self.outputs, -1)
+            return (packing.quantize, self.form, dtype_name(source.weight.dtype)), [weights], None
+        fields = self._fields()
+        if self.form == WIDE and (window := bfloat12.choose_window(fields[0])):
+            self.form = NARROW
+            return (packing.narrow, self.form), fields, window
+        return (packing.interleave, self.form), fields, None
+
+    def pack(self, memory: Any, workers: ThreadPoolExecutor, compiler: Compiler) -> Callable[[], None]:
+        """Starts filling the first `nbytes` of `memory`, and returns a function that waits for the end."""
+        kernel, fields, window = self._packer()
         function, fields = compiler.function(kernel), [np.ascontiguousarray(field) for field in fields]
-        panels = memory.reshape(self.count, self.panels, -1)
-        stride = max(1, _PIECE_BYTES // panels[0, 0].nbytes) * self._columns
+        self.address, steps = address(memory) + LINE, self.inputs // self.form.step_inputs
+        output_bytes = steps * self.form.step_bytes
+        stride = max(1, _PIECE_BYTES // (output_bytes * self._columns)) * self._columns
 
-        def fill(matrix: int, first: int) -> None:
-            sizes = [min(stride, self.outputs - first), self.inputs // self.form.step_inputs]
-            places = [panels[matrix, first // self._columns], *(field[matrix, first] for field in fields)]
-            arguments = np.array([*sizes, *map(address, places)], np.int64)
+        def fill(matrix: int, first: int) -> Any:
+            sources, output = [field[matrix, first : first + stride] for field in fields], matrix * self.padded_outputs
+            place = self.address + (output + first) * output_bytes
+            words = [len(sources[0]), steps, place, *map(address, sources)]
+            if window:
+                clipped = np.empty(len(sources[0]) * steps, bool)
+                words += window, address(clipped)
+            arguments = np.array(words, np.int64)
             function(address(arguments), 0, 0, 0)
+            return window and bfloat12.find_outliers(sources[0], clipped, window, output + first)
 
-        return [workers.submit(fill, m, first) for m in range(self.count) for first in range(0, self.outputs, stride)]
+        def finish() -> None:
+            pieces = [future.result() for future in futures]
+            if window:
+                self.outliers = bfloat12.outlier_table(window, pieces, self.count * self.panels, self._columns)
+                memory[:LINE].view(np.int64)[-1] = address(self.outliers)
+
+        futures = [workers.submit(fill, m, at) for m in range(self.count) for at in range(0, self.outputs, stride)]
+        return finish
 
 
 def _repacked(words: Any, bits: int, new_bits: int, convert: Callable[[Any], Any]) -> Any:
