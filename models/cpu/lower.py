@@ -9,7 +9,7 @@ import numpy as np
 from mlxrunner.cache.layout import AttentionLayer, Layer
 from mlxrunner.cache.storage import dtype_name
 from mlxrunner.models.architectures import Module
-from mlxrunner.models.cpu import attention, product, recurrent, rowwise
+from mlxrunner.models.cpu import attention, integers, product, recurrent, rowwise
 from mlxrunner.models.cpu.graph import Graph, Op, Scratch, Tail, Tensor, Unsupported, constant, new_tensor
 from mlxrunner.models.cpu.rowwise import Shape
 from mlxrunner.models.cpu.trace import FIRST_TAG, Trace
@@ -206,7 +206,7 @@ class Lowering:
             raise Unsupported("a product whose inputs are broadcast in part")
         input_bytes = form.activation_bytes(matrix.inputs)
         if form.bits:
-            kernel = (product.quantize_activations, form.bits, form.group, x.size)
+            kernel = (integers.quantize_activations, form.bits, form.group, x.size)
             x = self.graph.once(kernel, (vectors * input_bytes // 4,), False, x)
         result = new_tensor((*shape[:-1], matrix.padded_outputs))
         scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count, matrix.inputs, self._lanes))

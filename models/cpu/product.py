@@ -9,14 +9,13 @@ of rows, so a row's result does not depend on its batch.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlxrunner.models.cpu import bfloat12, ir, simd
+from mlxrunner.models.cpu import bfloat12, integers, ir, simd
 from mlxrunner.models.cpu.abi import Operands, Step, claim
-from mlxrunner.models.cpu.ir import F32, I8, I16, I32, I64, PTR, Value, Var, vector
+from mlxrunner.models.cpu.ir import F32, I32, I64, PTR, Value, Var, vector
 from mlxrunner.models.cpu.rowwise import addresses, checked_index
 
 PANEL_VECTORS = 2
 _VECTORS = range(PANEL_VECTORS)
-_TRAILER = 12  # after an activation group's codes: its scale, its sum, and the accumulator's start
 _AHEAD = 4096  # bytes by which weights are prefetched
 
 
@@ -24,11 +23,6 @@ class Format(NamedTuple):
     dtype: str  # of the weights, or of the scales and biases when there are `bits`
     bits: int = 0  # 4 or 8 for affine codes
     group: int = 0  # at most 64
-
-    @property
-    def code_bytes(self) -> int:
-        """The size of an activation group's codes: 8 bits each beside 4-bit weights, 16 beside 8-bit ones."""
-        return self.group * self.bits // 4
 
     @property
     def step_inputs(self) -> int:
@@ -48,32 +42,10 @@ class Format(NamedTuple):
         return sum(self.elements)
 
     def activation_bytes(self, inputs: int) -> int:
-        return inputs // self.group * (self.code_bytes + _TRAILER) if self.bits else inputs * 4
+        return inputs // self.group * integers.record_bytes(self.bits, self.group) if self.bits else inputs * 4
 
 
 WIDE, NARROW = Format("bfloat16"), Format(bfloat12.NAME)
-
-
-def quantize_activations(bits: int, group: int, count: int, *frame: Value) -> None:
-    """A row kernel. Operands: the codes, the floats. Codes are ordered as the weights come out of their words."""
-    arguments, _, row, thread = frame
-    out, source = addresses(arguments, row, thread, 2)
-    form = Format("float32", bits, group)
-    per_word, largest = 32 // bits, 127 if bits == 4 else 32767
-    order = [word + i for word in range(0, group, per_word) for odd in (0, 1) for i in range(odd, per_word, 2)]
-    for index in ir.loop(0, count // group):
-        values = simd.floats(source + index * (group * 4), group)
-        peak = simd.fold(simd.absolute(values).view(I32), ir.maximum).view(F32)  # as integers, NaN is the largest
-        codes = simd.nearest(values * (largest / ir.maximum(1e-30, peak))).to(I32)
-        record = out + index * (form.code_bytes + _TRAILER)
-        record.store(codes.to(I8 if bits == 4 else I16).pick(order))
-        sums = simd.fold(codes, keep=8)
-        halves = [simd.fold(sums.pick(range(first, first + 4))) for first in (0, 4)]
-        scale, trailer = peak / largest, record + form.code_bytes
-        trailer.store(scale)
-        (trailer + 4).store((halves[0] + halves[1]).to(F32) * scale)
-        # Centring the weights on 8 keeps a group's sums within 16 bits.
-        (trailer + 8).store(simd.byte_start_word(halves[0] * -8, halves[1] * -8))
 
 
 def _pairs(form: Format, weights: Value, width: int | None = None) -> list[Value]:
@@ -122,35 +94,28 @@ def _dense_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Value,
 
 
 def _quantized_tile(form: Format, steps: Value, rows: Sequence[Value], panel: Value, ahead: Value) -> list[list[Var]]:
-    lanes = ir.target().lanes
-    word_bytes, words, size = 4 * lanes, form.group * form.bits // 32, simd.ELEMENT_BYTES[form.dtype] * lanes
-    mask, dot = (0x0F0F, simd.dot_bytes) if form.bits == 4 else (0x00FF, simd.dot_shorts)
+    lanes, bits, group = ir.target().lanes, form.bits, form.group
+    word_bytes, size = 4 * lanes * PANEL_VECTORS, simd.ELEMENT_BYTES[form.dtype] * lanes
     totals = [[Var(simd.zeros()) for _ in _VECTORS] for _ in rows]
     for step in ir.loop(0, steps):
-        start, record = step * (form.step_bytes * lanes * PANEL_VECTORS), step * (form.code_bytes + _TRAILER)
-        trailers = [row + record + form.code_bytes for row in rows]
-        firsts = [simd.byte_start((t + 8).load(I32)) if form.bits == 4 else simd.zeros(I32) for t in trailers]
-        sums = [[Var(first) for _ in _VECTORS] for first in firsts]
-        for word in ir.loop(0, words):
-            at = start + word * (word_bytes * PANEL_VECTORS)
-            _prefetch(ahead + at, word_bytes * PANEL_VECTORS)
-            packed = [(panel + v * word_bytes + at).load(vector(I16, 2 * lanes)) for v in _VECTORS]
-            for half in (0, 1):
-                weights = [(codes >> (half * form.bits)) & mask for codes in packed]
-                for row, own in zip(rows, sums):
-                    x = (row + (record + word * 8) + half * 4).load(I32).splat()
-                    for total, weight in zip(own, weights):
-                        total.value = dot(total.value, weight, x)
-        factors = start + words * word_bytes * PANEL_VECTORS
+        start = step * (form.step_bytes * lanes * PANEL_VECTORS)
+
+        def words(index: Value, start: Value = start) -> list[Value]:
+            _prefetch(ahead + (at := start + index * word_bytes), word_bytes)
+            return [(panel + v * 4 * lanes + at).load(vector(I32)) for v in _VECTORS]
+
+        records = [row + step * integers.record_bytes(bits, group) for row in rows]
+        sums = integers.group_sums(bits, group, records, PANEL_VECTORS, words)
+        factors = start + group * bits // 32 * word_bytes
         _prefetch(ahead + factors, 2 * size * PANEL_VECTORS)
         for v in _VECTORS:
             scale = simd.floats(panel + v * size + factors, dtype=form.dtype)
             bias = simd.floats(panel + v * size + factors + PANEL_VECTORS * size, dtype=form.dtype)
-            bias = simd.fma(scale, 8.0, bias) if form.bits == 4 else bias
-            for trailer, own, integers in zip(trailers, totals, sums):
-                exact = simd.byte_total(integers[v].value) if form.bits == 4 else integers[v].value
-                shifted = simd.fma(bias, (trailer + 4).load(F32), own[v].value)
-                own[v].value = simd.fma(exact.to(F32), scale * trailer.load(F32), shifted)
+            bias = simd.fma(scale, integers.CENTRE[bits], bias) if integers.CENTRE[bits] else bias
+            for record, own, exact in zip(records, totals, sums):
+                trailer = record + integers.code_bytes(bits, group)
+                shifted = simd.fma(bias, (trailer + integers.SUM).load(F32), own[v].value)
+                own[v].value = simd.fma(exact[v].to(F32), scale * (trailer + integers.SCALE).load(F32), shifted)
     return totals
 
 
@@ -184,12 +149,15 @@ class _Panel:
                 with ir.when((stop - first).equals(height)):
                     own = [items + (first + r) * 16 for r in range(height)]
                     rows = [item.word(0, PTR) for item in own]
+                    places = [item.word(1, PTR) + self.column for item in own]
+                    for place in places:
+                        _prefetch(place, lanes * 4 * PANEL_VECTORS)
                     totals = tile(form, steps, rows, panel, ahead)
                     if self.outliers:
                         self.outliers.mend(rows, totals)
-                    for item, results in zip(own, totals):
+                    for place, results in zip(places, totals):
                         for v, total in enumerate(results):
-                            (item.word(1, PTR) + self.column + v * (lanes * 4)).store(total.value)
+                            (place + v * (lanes * 4)).store(total.value)
 
 
 def _tile_rows(form: Format) -> int:

@@ -14,6 +14,7 @@ class Target:
     lanes: int  # 32-bit elements in a vector
     registers: int
     dot: str  # how integer products are summed: "vnni", "madd" or "portable"
+    spare_adders: bool = False  # vector adders that work beside the VNNI multipliers, as AMD's do
 
 
 def named_target(name: str) -> Target:
@@ -34,7 +35,8 @@ def named_target(name: str) -> Target:
 def host_target() -> Target:
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     if features.get("avx512bw") and features.get("avx512vl"):
-        return Target(cpu, features.flatten(), 16, 32, "vnni" if features.get("avx512vnni") else "madd")
+        vnni = bool(features.get("avx512vnni"))
+        return Target(cpu, features.flatten(), 16, 32, "vnni" if vnni else "madd", vnni and cpu.startswith("znver"))
     if features.get("avx2") and features.get("fma"):
         return Target(cpu, features.flatten(), 8, 16, "vnni" if features.get("avxvnni") else "madd")
     return Target(cpu, features.flatten(), 4, 32 if features.get("neon") else 16, "portable")
