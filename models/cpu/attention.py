@@ -14,6 +14,7 @@ from mlxrunner.models.cpu.ir import F32, I8, I32, I64, PTR, Value, Var, vector
 
 _KEYS = 64  # per block
 _QUERIES = 96  # per task at most
+_FEW_KEYS = 4 * _KEYS
 _TILE = 6  # queries in the largest register tile
 _NOTHING = -1e30
 
@@ -213,18 +214,22 @@ class _Task:
         span, later = Var(table), Var(table)
         for position in ir.loop(start, high, _KEYS):
             block = _Block(self.sides, span, self.head, position, [low, high], self.at["copies"])
-            # What to fetch meanwhile: the next block, or after the last the next head's first.
-            last = position + _KEYS >= high
-            later.value, following = ir.select(last, table, later.value), ir.select(last, low, position + _KEYS)
+            # What to fetch meanwhile: the next block, or after the last the next head's first. A partial block fetches
+            # only its own length, so with few blocks each fetches its like in the next head.
+            last, few = position + _KEYS >= high, high - low <= _FEW_KEYS
+            following = ir.select(few, position + block.start, ir.select(last, low, position + _KEYS))
+            later.value = ir.select(last, table, later.value)
             _seek(later, following)
-            head = self.head + last.to(I64, signed=False)
+            head = self.head + (last | few).to(I64, signed=False)
             self.ahead = {side: _entry(side, later.value, head, following)[0] for side in self.sides}
             self._unpack(block)
             for first, queries, vectors in _tiles(self.count):
-                self._score(first, queries, vectors)
-                for r in ir.loop(0, queries):
-                    self._soften(first + r, self.at["scores"] + r * (_KEYS * 4), position, high)
-                self._mix(block, first, queries, vectors)
+                newest = (self.at["positions"] + (first + (queries - 1)) * 4).load(I32).to(I64)
+                with ir.when(position <= (newest if self.heads.causal else high)):
+                    self._score(first, queries, vectors)
+                    for r in ir.loop(0, queries):
+                        self._soften(first + r, self.at["scores"] + r * (_KEYS * 4), position, high)
+                    self._mix(block, first, queries, vectors)
         self._finish()
 
     def _begin(self) -> None:
