@@ -12,7 +12,8 @@ from mlxrunner.models.cpu.replay import Machine
 from mlxrunner.models.layers import Network
 from mlxrunner.models.step import Array, Compiled, Row, TokenFunction, Tokens
 
-_PASS_TOKENS = 512  # the kernels are at full speed well below this, and the activations still fit in cache
+_PASS_TOKENS = 512  # for experts, each of which is read for only a few of a pass's tokens
+_DENSE_PASS_TOKENS = 256  # the activations stay in cache, and the weights' reading is still hidden
 
 
 def kernel_layout(layout: Layout) -> Layout:
@@ -45,13 +46,14 @@ class KernelModel:
         functions = [TokenFunction(forward, widths, _PASS_TOKENS), *filter(None, [network.side])]
         self._replay, *others = machine.compile(network.module, self.layout.layers, functions)
         self.side: Compiled | None = others[0] if others else None
+        self._pass_tokens = _PASS_TOKENS if machine.has_experts else _DENSE_PASS_TOKENS
         self.nbytes, self.description = machine.nbytes, machine.description
 
     def step(self, rows: list[Row]) -> list[Array | None]:
         for row in rows:
             row.cache.prepare(len(row))
         pieces: list[list[Any]] = [[] for _ in rows]
-        for batch in _passes(rows):
+        for batch in _passes(rows, self._pass_tokens):
             (logits,) = self._replay([tokens for _, tokens in batch])
             for index, tokens in batch:
                 tokens.cache.length += tokens.size
@@ -62,8 +64,8 @@ class KernelModel:
         ]
 
 
-def _passes(rows: list[Row]) -> list[list[tuple[int, Tokens]]]:
-    """Cuts rows into passes of at most _PASS_TOKENS, each piece with the index of its row."""
+def _passes(rows: list[Row], most: int) -> list[list[tuple[int, Tokens]]]:
+    """Cuts rows into passes of at most `most` tokens, each piece with the index of its row."""
     passes: list[list[tuple[int, Tokens]]] = []
     room = 0
     for index, row in enumerate(rows):
@@ -71,7 +73,7 @@ def _passes(rows: list[Row]) -> list[list[tuple[int, Tokens]]]:
         while done < len(row):
             if not room:
                 passes.append([])
-                room = _PASS_TOKENS
+                room = most
             count = min(room, len(row) - done)
             wanted = range(max(0, len(row) - row.wanted - done), count)
             own = [None if values is None else values[done : done + count] for values in inputs]

@@ -49,6 +49,10 @@ class Machine:
         self._matrices: dict[int, Matrix] = {}
         self._memory: list[Any] = []
 
+    @property
+    def has_experts(self) -> bool:
+        return any(matrix.count > 1 for matrix in self._matrices.values())
+
     def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
         """Packs the weights that the functions use, emptying their modules unless it raises Unsupported."""
         lowered = []
