@@ -101,7 +101,7 @@ WORKLOADS = {
     "questions": Workload("1.7B", 4, questions),
     "edit": Workload("1.7B", 4, code_edit, (), NGRAMS),
     "prose": Workload("1.7B", 8, prose, (), DRAFTS, draft="135M"),
-    "4000": Workload("1.7B", 4, long_context(4000), llama=ATTENTIONS, most_rounds=1),
+    "4000": Workload("1.7B", 4, long_context(4000), llama=ATTENTIONS, most_rounds=3),
     "8000": Workload("1.7B", 4, long_context(8000), llama=ATTENTIONS, most_rounds=1),
     "spawn": Workload("135M", 16, first_token, (), others=("mlx_lm.server",)),
 }
