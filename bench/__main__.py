@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 from collections import defaultdict
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -47,25 +48,25 @@ def race(work, rounds, threads, limits):
             for entrant, peer in zip(listed, peers):
                 for name, value in work.measure(start(*entrant) if work.measure is first_token else peer, turn).items():
                     results[name][peer.name, peer.flags].append(value)
-            if uses_kernels():
-                from bench.limits import measure
+                if isinstance(peer, Ours) and uses_kernels():  # at once, since a shared machine's bandwidth drifts
+                    from bench.limits import measure
 
-                for name, value in measure(threads).items():
-                    limits[name].append(value)
+                    for name, value in measure(threads).items():
+                        limits[name].append(value)
     return results
 
 
-def share_of_limit(work, figure, value, limits):
+def share_of_limit(work, figure, values, limits):
     """Decoding must read every weight once per token, and prefill must multiply by each outside the embedding."""
     config, weights = (
         checkpoint(work.size).config,
         sum(f.stat().st_size for f in checkpoint(work.size).tensor_files) / 2,
     )
     if limits and figure.startswith("decode,"):
-        return value * weights * BITS_READ[work.bits] / 8 / median(limits["bandwidth"])
+        return median(map(truediv, values, limits["bandwidth"])) * weights * BITS_READ[work.bits] / 8
     if limits and figure.startswith("prefill of 1,"):
-        rate = median(limits["float" if work.bits == 16 else f"{work.bits}-bit"])
-        return value * (weights - config["vocab_size"] * config["hidden_size"]) / rate
+        rates = limits["float" if work.bits == 16 else f"{work.bits}-bit"]
+        return median(map(truediv, values, rates)) * (weights - config["vocab_size"] * config["hidden_size"])
     return None
 
 
@@ -83,7 +84,7 @@ def main():
         work, limits = WORKLOADS[name], defaultdict(list)
         for figure, results in race(work, arguments.rounds, arguments.threads, limits).items():
             rows.append(report.Row(f"{work.size} {work.bits}-bit: {figure}", results))
-            print(rows[-1].markdown(share_of_limit(work, figure, median(rows[-1].ours), limits)), flush=True)
+            print(rows[-1].markdown(share_of_limit(work, figure, rows[-1].ours, limits)), flush=True)
         for key, values in limits.items():
             all_limits[key] += values
     for key, values in all_limits.items():
