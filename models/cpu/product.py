@@ -16,7 +16,7 @@ from mlxrunner.models.cpu.rowwise import addresses, checked_index
 
 PANEL_VECTORS = 2
 _VECTORS = range(PANEL_VECTORS)
-_AHEAD = 4096  # bytes by which weights are prefetched
+_AHEAD = 8192  # bytes by which weights are prefetched
 
 
 class Format(NamedTuple):
