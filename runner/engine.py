@@ -106,6 +106,7 @@ class Engine(Generic[W]):
             self.worker = None
             gc.unfreeze()
             gc.collect()
+            mx.random.seed(0)  # each layer ever built adds to the global key's lazy graph; nothing here draws from it
             mx.clear_cache()
             return None
         if self.worker is None and command.needs_model:

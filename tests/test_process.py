@@ -155,6 +155,15 @@ def test_a_short_soak(tiny, tmp_path):
     assert kinds.total() == 200
 
 
+def test_new_words_do_not_pile_up_in_memory(tiny):
+    with Server(tiny()) as server:
+        sizes = []
+        for first in range(0, 10_000, 50):
+            server.post("/tokenize", content=" ".join(f"{word:0200}" for word in range(first, first + 50)))
+            sizes.append(psutil.Process(server.runner.pid).memory_info().rss)
+    assert sizes[-1] - sizes[10] < 25e6  # the tokenizer's default cache would take 75 MB
+
+
 def test_the_parent_in_the_docs(smol_folder):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/running.md").read_text(), re.DOTALL)[1]
     with subprocess.Popen([sys.executable, "-c", code, smol_folder], stdout=subprocess.PIPE) as parent:

@@ -13,6 +13,8 @@ import tokenizers
 # Put inside text that spells a control token, so that the token is not matched; `encode_shielded` drops it again.
 _SHIELD = f"z{secrets.token_hex(12)}z"
 _TAIL, _UNSETTLED = 400, 16  # characters, and tokens
+# Each thread has its own cache of words. In text without spaces a word takes kilobytes, and the default is 10,000.
+_CACHED_WORDS = 256
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -28,9 +30,7 @@ class Tokenizer:
     """A model's tokenizer. Safe to use from several threads."""
 
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-        backend.no_padding()
-        backend.no_truncation()
-        self.backend = backend
+        self.backend = _prepared(backend)
         self.size: int = backend.get_vocab_size()
         # Such as {"bos_token": "<s>"}; chat templates read these.
         self.named: dict[str, str] = {
@@ -102,7 +102,7 @@ class Tokenizer:
             token["normalized"] &= not token["special"]
         remove = {"type": "Replace", "pattern": {"String": _SHIELD}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [remove, *filter(None, [spec["normalizer"]])]}
-        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return _prepared(tokenizers.Tokenizer.from_str(json.dumps(spec)))
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether ids mean the same in both. One may have a few more added tokens than the other."""
@@ -143,6 +143,14 @@ class Tokenizer:
         """The text of a whole sequence, control tokens included."""
         text: str = self.backend.decode(list(ids), skip_special_tokens=False)
         return text
+
+
+def _prepared(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    backend.no_padding()
+    backend.no_truncation()
+    if resize := getattr(backend.model, "_resize_cache", None):  # only BPE and Unigram have a cache
+        resize(_CACHED_WORDS)
+    return backend
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
