@@ -22,6 +22,7 @@ from mlxrunner.engine import Engine
 from mlxrunner.models.laya import AGENT_CONFIG
 from mlxrunner.models.sources import find_checkpoint
 from mlxrunner.request import RequestError
+from mlxrunner.ring import watch_ring
 from mlxrunner.scoring.decision import DecisionService
 from mlxrunner.service import LanguageService
 from mlxrunner.settings import Settings
@@ -62,11 +63,13 @@ class _Process:
             self.loop.call_soon_threadsafe(exchange.abort, error)
         threading.Timer(_GRACE_SECONDS, os._exit, [code]).start()
 
-    def died(self, error: BaseException) -> None:
-        message = f"the generation thread died: {type(error).__name__}: {error}"
-        log.debug("its traceback", exc_info=error)
+    def fail(self, message: str) -> None:
         print(f"Error: {message}", file=sys.stderr, flush=True)
         self.leave(1, RequestError(500, message))
+
+    def died(self, error: BaseException) -> None:
+        log.debug("its traceback", exc_info=error)
+        self.fail(f"the generation thread died: {type(error).__name__}: {error}")
 
 
 def open_service(
@@ -87,9 +90,12 @@ def _keep_in_touch(engine: Engine[Any]) -> None:
 def serve(model: str, port: int, settings: Settings, *, download: bool) -> NoReturn:
     if not is_loopback(settings.host) and not settings.api_key:
         raise ValueError(f"listening on {settings.host} needs --api-key, or MLXRUNNER_API_KEY")
-    if (group := ranks.launched_group()) and group.rank():
+    process = _Process()
+    if group := ranks.launched_group():
+        watch_ring(process.fail)
+    if group and group.rank():
         ranks.follow(find_checkpoint(model, download=download), load_options(settings), partial(cache_budget, settings))
-    listener, process = _bind(settings.host, port), _Process()
+    listener = _bind(settings.host, port)
     service = open_service(model, settings, process.died, download=download)
     if group:
         threading.Thread(target=_keep_in_touch, args=[service.engine], daemon=True).start()

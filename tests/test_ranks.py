@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,20 +23,25 @@ BIN = Path(sys.executable).parent
 PROMPTS = [f"{'0123456789' * 20}{'ab' * i}" for i in range(6)]
 
 
+def first_of_two_free_ports():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe, contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", (port := probe.getsockname()[1]) + 1)).close()
+            return port
+
+
 @contextlib.contextmanager
 def launched(folder, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = first_of_two_free_ports()
     command = [BIN / "mlx.launch", "--backend", "ring", "-n", "2", "--starting-port", str(port), "--"]
     command += [BIN / "mlxrunner", "serve", "--model", folder, "--port", "0", *flags]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as launcher:
+    with subprocess.Popen(command, start_new_session=True, **pipes) as launcher:
         try:
             yield launcher
         finally:
-            for process in ranks(launcher).values() if launcher.poll() is None else ():
-                process.kill()
-            launcher.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
 
 
 def ranks(launcher):
@@ -65,20 +72,25 @@ def test_two_ranks_give_one_process_s_text(name, memory, tiny, monkeypatch):
         assert runner.profile.cached_tokens > 190
 
 
-@pytest.mark.parametrize(("victim", "busy"), [(1, True), (1, False), (0, True)])
+@pytest.mark.parametrize("busy", [True, False])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_rank_dies_requests_fail_and_every_rank_exits(victim, busy, tiny):
-    with launched(tiny()) as launcher:
+    # With many layers, a busy rank is nearly always inside a step, with more exchanges queued.
+    with launched(tiny(num_hidden_layers=48)) as launcher, ThreadPoolExecutor(1) as pool:
         stream, processes = connect(launcher).stream("x", **ENDLESS), ranks(launcher)
+        launcher.send_signal(signal.SIGSTOP)  # so that the ranks must find out by themselves
         if busy:
             next(stream)
-        launcher.send_signal(signal.SIGSTOP)  # so that the ranks must find out by themselves
+            rest = pool.submit(list, stream)
+            time.sleep(0.3)  # a token arrives just as a step ends
         processes[victim].kill()
+        try:
+            eventually(lambda: all(gone(process.pid) for process in processes.values()))
+        finally:
+            os.killpg(launcher.pid, signal.SIGKILL)
         if busy:
             with pytest.raises(RunnerError, match="a rank stopped" if victim else "lost the runner"):
-                list(stream)
-        eventually(lambda: all(gone(process.pid) for process in processes.values()))
-        launcher.kill()
-        launcher.wait()
+                rest.result()
 
 
 @pytest.mark.parametrize(
