@@ -56,6 +56,7 @@ class TokenFunction(NamedTuple):
     forward: Callable[..., list[mx.array]]  # (layer caches, positions [tokens], *inputs)
     widths: tuple[int, ...]  # for each input: 0 for integers [tokens, 1], otherwise floats [tokens, 1, width]
     most_tokens: int
+    most_with_experts: int = 0  # if more, for a network that has experts
 
 
 # A TokenFunction ready to run. Gives each result as [wanted tokens, elements], valid until the next call.

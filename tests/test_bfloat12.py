@@ -8,10 +8,7 @@ import numpy as np
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from mlxrunner.cache.layout import Layout
-from mlxrunner.cache.ledger import Ledger
-from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.step import TokenFunction, Tokens
+from tests.kernels import compiled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are for Linux")
 EXPERTS, OUTPUTS, INPUTS = 3, 77, 328
@@ -39,14 +36,12 @@ def test_every_weight_is_kept(target, spread, odd_share, bits, monkeypatch):
     values = np.where(rng.random(values.shape) < odd_share, rng.choice(ODD, values.shape), values) * spread
     weights = mx.array(values).astype(mx.bfloat16)
     exact, network, machine = np.array(weights.astype(mx.float32)), Network(weights), Machine(2)
-    (run,) = machine.compile(network, (), [TokenFunction(network, (0, INPUTS), OUTPUTS)])
+    run = compiled(machine, network, (0, INPUTS), OUTPUTS)
     assert [m.form.step_bytes * 8 // m.form.step_inputs for m in machine._matrices.values()] == [bits] * 2
 
     ids, x = np.arange(OUTPUTS), rng.normal(size=(OUTPUTS, INPUTS)).astype(np.float32)
-    cache = SequenceCache(Layout((), paged=True), Ledger(0), OUTPUTS)
-    cache.prepare(OUTPUTS)
-    rows, products = (result.copy() for result in run([Tokens(cache, 0, [ids, x], ids)]))
+    rows, products = run(ids, x)
     assert np.array_equal(rows.view(np.uint32), exact[0].view(np.uint32))
     terms = exact[ids % EXPERTS].astype(np.float64) * x[:, None]
     assert (np.abs(products - terms.sum(-1)) < 1e-6 * np.abs(terms).sum(-1)).all()
-    assert np.array_equal(run([Tokens(cache, 0, [ids[:2], x[:2]], ids[:2])])[1], products[:2])
+    assert np.array_equal(run(ids[:2], x[:2])[1], products[:2])

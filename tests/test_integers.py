@@ -8,10 +8,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlxrunner.cache.layout import Layout
-from mlxrunner.cache.ledger import Ledger
-from mlxrunner.cache.sequence import SequenceCache
-from mlxrunner.models.step import TokenFunction, Tokens
+from tests.kernels import compiled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are for Linux")
 OUTPUTS, INPUTS, ROWS = 40, 128, 24
@@ -34,10 +31,8 @@ def multiplier(codes, bits, group, target, monkeypatch):
     from mlxrunner.models.cpu import replay
 
     monkeypatch.setattr(replay, "chosen_target", lambda: target)
-    network, cache = Network(codes, bits, group), SequenceCache(Layout((), paged=True), Ledger(0), ROWS)
-    (run,) = replay.Machine(2).compile(network, (), [TokenFunction(network, (INPUTS,), ROWS)])
-    cache.prepare(ROWS)
-    return lambda x: run([Tokens(cache, 0, [x], range(len(x)))])[0].copy()
+    run = compiled(replay.Machine(2), Network(codes, bits, group), (INPUTS,), ROWS)
+    return lambda x: run(x)[0]
 
 
 @pytest.mark.parametrize(("bits", "group"), [(4, 64), (4, 32), (8, 64)])

@@ -62,6 +62,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Scratch:
     nbytes: int  # per thread
+    row_bytes: int = 0  # more for each row of the program
 
 
 class Tail:

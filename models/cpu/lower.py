@@ -31,12 +31,10 @@ class _State(NamedTuple):
 
 
 class Lowering:
-    def __init__(
-        self, trace: Trace, layers: tuple[Layer, ...], lanes: int, rows: int, matrices: dict[int, Matrix]
-    ) -> None:
+    def __init__(self, trace: Trace, layers: tuple[Layer, ...], lanes: int, matrices: dict[int, Matrix]) -> None:
         """`matrices` is by the id of the module, and is shared between the programs of one model."""
         self.graph, self._trace, self._layers = Graph(), trace, layers
-        self._lanes, self.rows, self._matrices = lanes, rows, matrices
+        self._lanes, self._matrices = lanes, matrices
         self._slides: dict[_State, Tensor] = {}
         values: dict[str, Any] = {name: _from_mlx(array) for name, array in trace.listed("constants")}
         declared = trace.listed("inputs")
@@ -209,7 +207,7 @@ class Lowering:
             kernel = (integers.quantize_activations, form.bits, form.group, x.size)
             x = self.graph.once(kernel, (vectors * input_bytes // 4,), False, x)
         result = new_tensor((*shape[:-1], matrix.padded_outputs))
-        scratch = Scratch(product.scratch_bytes(self.rows * slots, matrix.count, matrix.inputs, self._lanes))
+        scratch = Scratch(product.scratch_bytes(matrix.count, matrix.inputs, self._lanes), slots * product.ITEM_BYTES)
         numbers = (matrix.inputs, matrix.panels, matrix.count, slots, slots // vectors, input_bytes)
         operands = [result, x, self.graph.dense(choices), matrix, scratch, *numbers, Tail()]
         self.graph.ops.append(Op((product.product, matrix), operands, wide=True))

@@ -43,17 +43,16 @@ class KernelModel:
         self.step_tokens = min(step_tokens, _PASS_TOKENS)
         machine = Machine(threads)
         widths = (0, 0, network.media_width) if network.media_width else (0,)
-        functions = [TokenFunction(forward, widths, _PASS_TOKENS), *filter(None, [network.side])]
+        functions = [TokenFunction(forward, widths, _DENSE_PASS_TOKENS, _PASS_TOKENS), *filter(None, [network.side])]
         self._replay, *others = machine.compile(network.module, self.layout.layers, functions)
         self.side: Compiled | None = others[0] if others else None
-        self._pass_tokens = _PASS_TOKENS if machine.has_experts else _DENSE_PASS_TOKENS
         self.nbytes, self.description = machine.nbytes, machine.description
 
     def step(self, rows: list[Row]) -> list[Array | None]:
         for row in rows:
             row.cache.prepare(len(row))
         pieces: list[list[Any]] = [[] for _ in rows]
-        for batch in _passes(rows, self._pass_tokens):
+        for batch in _passes(rows, self._replay.rows):
             (logits,) = self._replay([tokens for _, tokens in batch])
             for index, tokens in batch:
                 tokens.cache.length += tokens.size

@@ -50,8 +50,8 @@ class Program:
         self._body = _needed(ops, set(), stateful=True)
         live = _needed(ops, {tensor.storage for tensor in results}, stateful=True)
         ops = [op for op in ops if op in live]
-        scratch = max((o.nbytes for op in ops for o in op.operands if isinstance(o, Scratch)), default=0)
-        scratch = -(-scratch // 4096) * 4096
+        needs = [o.nbytes + rows * o.row_bytes for op in ops for o in op.operands if isinstance(o, Scratch)]
+        scratch = -(-max(needs, default=0) // 4096) * 4096
         self._scratch = (address(self._allocate(scratch * threads)), 0, scratch)
 
         varying = {tensor.storage for tensor in inputs}

@@ -15,6 +15,7 @@ from mlxrunner.models.cpu.ir import F32, I32, I64, PTR, Value, Var, vector
 from mlxrunner.models.cpu.rowwise import addresses, checked_index
 
 PANEL_VECTORS = 2
+ITEM_BYTES = 16  # a pair of pointers: activations and results
 _VECTORS = range(PANEL_VECTORS)
 _AHEAD = 8192  # bytes by which weights are prefetched
 
@@ -128,7 +129,6 @@ class _Panel:
         self.outliers = bfloat12.Outliers(weights, number) if form == NARROW else None
 
     def multiply(self, items: Value, count: Value, scratch: Value) -> None:
-        """Each item is a pair of pointers: activations and results."""
         if self.form != NARROW:
             return self._tiles(self.form, self.steps, self.start, items, count)
         few = count <= _tile_rows(self.form) * (2 if ir.target().registers == 32 else 1)
@@ -147,7 +147,7 @@ class _Panel:
             ahead = self.start + ir.select(index.equals(0), _AHEAD, self.nbytes)
             for height in range(1, most + 1):
                 with ir.when((stop - first).equals(height)):
-                    own = [items + (first + r) * 16 for r in range(height)]
+                    own = [items + (first + r) * ITEM_BYTES for r in range(height)]
                     rows = [item.word(0, PTR) for item in own]
                     places = [item.word(1, PTR) + self.column for item in own]
                     for place in places:
@@ -165,8 +165,14 @@ def _tile_rows(form: Format) -> int:
     return (8 if roomy else 5) if form.bits else (12 if roomy else 6)
 
 
-def scratch_bytes(items: int, matrices: int, inputs: int, lanes: int) -> int:
-    return inputs * 2 * lanes * PANEL_VECTORS + (2 * matrices + 2) * 8 + items * 16
+def _widened_bytes_per_input(lanes: int) -> int:
+    """Every product has room for a widened panel, since packing settles on NARROW after the memory is planned."""
+    return WIDE.step_bytes // WIDE.step_inputs * lanes * PANEL_VECTORS
+
+
+def scratch_bytes(matrices: int, inputs: int, lanes: int) -> int:
+    """Without the items."""
+    return inputs * _widened_bytes_per_input(lanes) + (2 * matrices + 2) * 8
 
 
 def product(form: Format, arguments: Value, step: Value, counters: Value, thread: Value) -> Value:
@@ -180,7 +186,7 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
     columns = ir.target().lanes * PANEL_VECTORS
     steps = inputs // form.step_inputs
     # Scratch: a widened panel, where each matrix's items end, the matrices in use, and the items sorted by matrix.
-    ends = operands.at(4) + inputs * (2 * columns)
+    ends = operands.at(4) + inputs * _widened_bytes_per_input(ir.target().lanes)
     used = ends + (matrices + 1) * 8
     items = used + (matrices + 1) * 8
     used_count = Var(-1)
@@ -193,7 +199,7 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
                 for slot in ir.loop(0, slots):
                     entry = ends + checked_index(operands.at(2, row) + slot * 4, matrices, step) * 8 + 8
                     if placing:
-                        item = items + entry.load(I64) * 16
+                        item = items + entry.load(I64) * ITEM_BYTES
                         item.store(operands.at(1, row) + slot // sharing * input_bytes)
                         (item + 8).store(operands.at(0, row) + slot * panels * (columns * 4))
                     entry.store(entry.load(I64) + 1)
@@ -214,7 +220,7 @@ def product(form: Format, arguments: Value, step: Value, counters: Value, thread
             matrix, panel = used.word(task // panels), task % panels
             start = ends.word(matrix)
             own = _Panel(form, steps, operands.at(3), matrix * panels + panel, panel * (columns * 4))
-            own.multiply(items + start * 16, ends.word(matrix + 1) - start, operands.at(4))
+            own.multiply(items + start * ITEM_BYTES, ends.word(matrix + 1) - start, operands.at(4))
     return total
 
 

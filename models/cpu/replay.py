@@ -49,19 +49,17 @@ class Machine:
         self._matrices: dict[int, Matrix] = {}
         self._memory: list[Any] = []
 
-    @property
-    def has_experts(self) -> bool:
-        return any(matrix.count > 1 for matrix in self._matrices.values())
-
     def compile(self, model: Module, layers: tuple[Layer, ...], functions: Sequence[TokenFunction]) -> "list[Replay]":
         """Packs the weights that the functions use, emptying their modules unless it raises Unsupported."""
         lowered = []
-        for forward, widths, most_tokens in functions:
+        for forward, widths, *_ in functions:
             inputs = [mx.array([0]), *(mx.zeros((1, 1, width)) if width else mx.array([[0]]) for width in widths)]
             trace = trace_token(model, layers, forward, inputs)
-            lowered.append(Lowering(trace, layers, self.compiler.target.lanes, most_tokens, self._matrices))
+            lowered.append(Lowering(trace, layers, self.compiler.target.lanes, self._matrices))
         self._pack()
-        replays = [Replay(self, each) for each in lowered]
+        experts = any(matrix.count > 1 for matrix in self._matrices.values())
+        sizes = [max(each.most_tokens, each.most_with_experts * experts) for each in functions]
+        replays = [Replay(self, each, rows) for each, rows in zip(lowered, sizes)]
         self.nbytes += sum(replay.nbytes for replay in replays)
         return replays
 
@@ -84,8 +82,8 @@ class Machine:
 
 
 class Replay:
-    def __init__(self, machine: Machine, lowered: Lowering) -> None:
-        self._machine, self.rows = machine, lowered.rows
+    def __init__(self, machine: Machine, lowered: Lowering, rows: int) -> None:
+        self._machine, self.rows = machine, rows
         self._program = program = Program(
             lowered.graph.ops,
             lowered.inputs,
