@@ -76,7 +76,7 @@ def test_two_ranks_give_one_process_s_text(name, memory, tiny, monkeypatch):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_rank_dies_requests_fail_and_every_rank_exits(victim, busy, tiny):
     # With many layers, a busy rank is nearly always inside a step, with more exchanges queued.
-    with launched(tiny(num_hidden_layers=48)) as launcher, ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, launched(tiny(num_hidden_layers=48)) as launcher:
         stream, processes = connect(launcher).stream("x", **ENDLESS), ranks(launcher)
         launcher.send_signal(signal.SIGSTOP)  # so that the ranks must find out by themselves
         if busy:
@@ -84,10 +84,7 @@ def test_when_a_rank_dies_requests_fail_and_every_rank_exits(victim, busy, tiny)
             rest = pool.submit(list, stream)
             time.sleep(0.3)  # a token arrives just as a step ends
         processes[victim].kill()
-        try:
-            eventually(lambda: all(gone(process.pid) for process in processes.values()))
-        finally:
-            os.killpg(launcher.pid, signal.SIGKILL)
+        eventually(lambda: all(gone(process.pid) for process in processes.values()))
         if busy:
             with pytest.raises(RunnerError, match="a rank stopped" if victim else "lost the runner"):
                 rest.result()
